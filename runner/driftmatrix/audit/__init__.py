@@ -1,0 +1,1 @@
+"""Records merged into rows, and the formats that show them."""

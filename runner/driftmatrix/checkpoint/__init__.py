@@ -1,0 +1,1 @@
+"""What config.json says about a model. Reads no weights."""

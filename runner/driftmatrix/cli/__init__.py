@@ -1,0 +1,1 @@
+"""The commands. With the sweeper, the only code that knows Hydra."""

@@ -1,0 +1,1 @@
+"""KV caches in memory and in files."""

@@ -1,0 +1,1 @@
+"""Loading and precision: all knowledge of transformers' API."""

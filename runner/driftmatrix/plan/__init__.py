@@ -1,0 +1,1 @@
+"""A matrix file and overrides, turned into typed, checked cells."""

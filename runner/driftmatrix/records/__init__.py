@@ -1,0 +1,1 @@
+"""What a run leaves on disk: schemas, the atomic store and provenance."""

@@ -1,0 +1,209 @@
+"""The record that one cell leaves. `record.v1.json` is its JSON Schema, and a test holds the two together.
+
+A number that was not finite is stored as null, since JSON has no NaN.
+"""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from driftmatrix.verdict import Evidence, Gate, Stage, Verdict
+
+Scalar = str | int | float | bool | None
+Value = Scalar | list[str] | list[int]
+CellValues = dict[str, Value]
+"""Every axis of a cell under its config key, such as `width` or `prefill.device`."""
+
+
+class Output(TypedDict):
+    """What one route generated."""
+
+    ids: list[int]  # empty where a server gave text alone
+    pieces: list[str]  # each token decoded
+    text: str
+    eos_at: int | None  # index of the first end token
+    asked: int
+    returned: int
+    prefill_seconds: list[float]  # one per repeat; empty where the route does not show it
+    total_seconds: list[float]  # one per repeat: the first, then the warm ones
+
+
+class Candidate(TypedDict):
+    id: int
+    piece: str
+    value: float | None  # a logit; for a server's own list, a logprob
+
+
+class Divergence(TypedDict):
+    """The first position where live and the reference chose different tokens."""
+
+    index: int
+    before_eos: bool
+    live_top: list[Candidate]
+    reference_top: list[Candidate]
+    oracle_top: list[Candidate]
+    live_margin_steps: float | None  # how far live's token led the reference's, in steps of the dtype
+    reference_margin_steps: float | None
+    oracle_prefers: Literal["live", "reference", "neither"]
+
+
+class Ratio(TypedDict):
+    """Live's error over the floor, with a 95 % interval."""
+
+    name: Literal["logits", "position", "choice", "layer", "slot"]
+    ratio: float | None
+    low: float | None
+    high: float | None
+    bound: float
+    where: str
+
+
+class Errors(TypedDict):
+    """Against the oracle: relative RMS as a fraction, and mean KL in nats. Null where not seen."""
+
+    key: float | None
+    value: float | None
+    last_logits: float | None
+    kl: float | None
+
+
+class KvMap(TypedDict):
+    """Where the cache leaves the floor. Null marks values that are not finite."""
+
+    positions: int  # prompt positions first, then any that the decoder wrote
+    bin: int  # positions in one column
+    by_position: list[list[float | None]]  # [layer][column]: the worst slot ratio
+    key_by_head: list[list[float | None]]  # [layer][head]: the layer ratio
+    value_by_head: list[list[float | None]]
+
+
+class Repeats(TypedDict):
+    count: int
+    bit_equal: bool
+    tokens_equal: bool
+
+
+class Readback(TypedDict):
+    """Imported tensors (a layer's K, or its V) whose every slot read back as it was sent."""
+
+    exact: int
+    total: int
+
+
+class Served(TypedDict):
+    """What a server said about a request."""
+
+    retries: int
+    prompt_tokens: int | None
+    cached_tokens: int | None
+
+
+class Cause(TypedDict):
+    name: str  # a cause's name, or `unexplained`
+    detail: str  # what was fitted, or where the error starts
+    also: list[str]  # other causes that fit
+
+
+class RequestRecord(TypedDict):
+    name: str
+    prompt_ids: list[int]
+    prompt_text: str
+    expect: str | None
+    verdict: Verdict
+    finding: str
+    evidence: list[Evidence]
+    first_difference: int | None
+    tokens_equal: bool | None  # null where nothing was compared
+    stage: Stage | None
+    other_stages: list[Stage]
+    cause: Cause | None
+    live: Output
+    reference: Output
+    oracle_first_token: int | None
+    divergence: Divergence | None
+    ratios: list[Ratio]
+    errors: Errors
+    floor: Errors
+    step_error: list[float | None]  # RMS logit (or logprob) error at each output position
+    step_floor: list[float | None]
+    kv_map: KvMap | None
+    repeats: Repeats
+    timings_comparable: bool  # false where the two routes generated different tokens
+    readback: Readback | None
+    served: Served | None
+    kv_file: str | None  # relative to the run's folder
+
+
+class ProbeAnswer(TypedDict):
+    """One probe's answer for one request."""
+
+    request: str
+    verdict: Verdict
+    answer: str
+    first_difference: int | None
+    changed_bits: bool | None
+    table: list[list[Scalar]]  # the figures behind the answer: a header row, then rows; or empty
+    readback: Readback | None
+
+
+class ProbeRecord(TypedDict):
+    probe: str
+    verdict: Verdict
+    first_difference: int | None
+    answer: str
+    requests: list[ProbeAnswer]
+
+
+class Provenance(TypedDict):
+    revision: str | None
+    packages: dict[str, str]
+    python: str
+    system: str
+    cpu: str
+    devices: dict[str, str]  # by role: producer, decoder, reference
+    threads: int | None
+    precision: dict[str, str]  # effective, by role: producer, decoder, reference, floor, oracle
+    server: dict[str, str]
+
+
+class Seconds(TypedDict):
+    total: float
+    live: float
+
+
+class Record(TypedDict):
+    schema_version: Literal[1]
+    id: str  # a hash of `cell`
+    fingerprint: str  # a hash of the weights, prompts and files that the cell read
+    finished: str  # UTC, ISO 8601
+    cell: CellValues
+    not_applied: list[str]  # keys of `cell` that this route cannot honour, and so were not tested
+    rerun: str  # the shell command that runs just this cell
+    verdict: Verdict
+    finding: str  # for `error`, the reason
+    evidence: list[Evidence]
+    weak: bool  # ids or text alone
+    first_difference: int | None
+    tokens_equal: bool | None
+    stage: Stage | None
+    other_stages: list[Stage]
+    cause: str | None
+    requests: list[RequestRecord]
+    probes: list[ProbeRecord]
+    provenance: Provenance
+    seconds: Seconds
+
+
+class PlannedCell(TypedDict):
+    id: str
+    fingerprint: str
+    cell: CellValues
+
+
+class PlanFile(TypedDict):
+    """`plan.json`, written before any cell runs, so that a cell without a record is known to be missing."""
+
+    schema_version: Literal[1]
+    name: str
+    gate: Gate
+    cells: list[PlannedCell]

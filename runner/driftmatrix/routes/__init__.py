@@ -1,0 +1,1 @@
+"""Ways to serve a request. Routes know nothing of verdicts."""

@@ -1,0 +1,1 @@
+"""Runs cells: the worker process, reuse of reference work, and each cell's record."""

@@ -1,0 +1,1 @@
+"""Planted faults and their score."""

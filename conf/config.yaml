@@ -1,0 +1,79 @@
+# The defaults of every cell. docs/config.md describes each key.
+defaults:
+  - _self_
+  - model: smollm2
+  - prefill: transformers
+  - server: null
+
+model:
+  id: null
+  revision: null
+
+width: 128
+padding: right
+context: null        # the smallest that fits
+block_size: 16
+batch: 1
+concurrency: 1
+precision: bf16
+device: cpu
+
+prompts: plain
+input: auto          # 128 for the bundled plain-text sets; other prompts run as written
+output: 32
+requests: null       # the largest of 3, batch and concurrency
+repeats: 1
+eos: continue
+thinking: false
+
+prefill:
+  name: null
+  device: null       # the cell's
+  precision: null    # the cell's
+  attention: null    # the model's default kernel
+  backend: null
+  command: null
+  timeout: 600
+
+reference:
+  device: null       # the cell's
+  width: null
+
+probes: auto
+probe:
+  widths: []
+  prefix: null
+keep_kv: false
+
+server:
+  name: null
+  url: null
+  compare_url: null
+  model: null
+  api_key_env: null
+  timeout: 300
+  retries: 3
+  logprobs: 20
+
+kv:
+  layout: null
+  rope: null
+  length: null
+  ids: null
+  blocks: null
+  row: null
+  dtype: null
+  model: null
+
+# These hold for a whole run, and cannot be axes.
+gate: noise
+out: null            # a new folder under outputs/
+timeout: 7200
+workers: null
+threads: null
+reuse_mb: 4096
+
+hydra:
+  output_subdir: null
+  job:
+    name: driftmatrix

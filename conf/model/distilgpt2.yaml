@@ -1,0 +1,1 @@
+id: distilbert/distilgpt2

@@ -1,0 +1,1 @@
+id: HuggingFaceTB/SmolLM2-135M-Instruct

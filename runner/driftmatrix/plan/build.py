@@ -1,0 +1,104 @@
+"""Points become typed, checked cells."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from driftmatrix.checkpoint.locate import locate
+from driftmatrix.errors import InputError
+from driftmatrix.plan.cell import Cell, hidden_keys
+from driftmatrix.plan.checks import check_cell
+from driftmatrix.plan.expand import MAX_CELLS, boundary_lengths, expand, too_many
+from driftmatrix.plan.keys import GROUPS, RUN_KEYS, show
+from driftmatrix.plan.matrix import Axes, Matrix, Point
+from driftmatrix.plan.names import PROMPT_SETS, TEXT_SETS
+from driftmatrix.verdict import Gate
+
+Compose = Callable[[tuple[tuple[str, Any], ...]], Mapping[str, Any]]
+"""From the choices of config groups to a value for every key."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys that hold for a whole run."""
+
+    gate: Gate
+    out: str | None
+    timeout: float
+    workers: int | None
+    threads: int | None
+    reuse_mb: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    cells: tuple[Cell, ...]
+    settings: Settings
+
+
+def build_plan(
+    matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Callable[[str], int], files: Sequence[str] = ()
+) -> Plan:
+    """`files` makes one cell of each KV file at every point."""
+    for key in shell.keys() & RUN_KEYS.keys():
+        if len(shell[key]) > 1:
+            raise InputError(f"{key}={show(shell[key])}: it holds for the whole run. Give one value.")
+    compose, count_prompts, find = cache(compose), cache(count_prompts), cache(locate)
+    cells: dict[Cell, None] = {}
+    run: dict[str, Any] = {}
+    for point, excludable in expand(matrix, shell | ({"file": list(files)} if files else {})):
+        defaults = compose(tuple((group, point[group]) for group in GROUPS if group in point))
+        given = {**defaults, **{key: value for key, value in point.items() if key not in GROUPS}}
+        run = {key: given[key] for key in RUN_KEYS}
+        for values in _resolved(given, count_prompts):
+            if excludable and any(_matches(rule, point, values) for rule in matrix.exclude):
+                continue
+            _check_unused(values, shell, compose(()))
+            cell = Cell.of(values)
+            check_cell(cell, find(cell.model, cell.model_revision))
+            cells[cell] = None
+            if len(cells) > MAX_CELLS:
+                raise too_many(f"over {MAX_CELLS:,}")
+    if not cells:
+        raise InputError(f"matrix {matrix.name}: exclude removes every cell. Narrow the rule, or add values.")
+    return Plan(matrix.name, tuple(cells), Settings(**run))
+
+
+def _resolved(given: Point, count_prompts: Callable[[str], int]) -> Iterator[Point]:
+    """`given` with the defaults that follow other keys filled in; several, if it asks for boundaries."""
+    values = dict(given)
+    for key, leader in (("prefill.device", "device"), ("reference.device", "device"), ("prefill.precision", "precision")):
+        values[key] = values[key] or values[leader]
+    values["probes"] = values["probes"] or ()
+    if values["prompts"].lower() in PROMPT_SETS:
+        values["prompts"] = values["prompts"].lower()
+    available = count_prompts(values["prompts"])
+    values["requests"] = values["requests"] or min(available, max(3, values["batch"], values["concurrency"]))
+    lengths = [values["input"]]
+    if values["input"] == "auto":
+        lengths = [128 if values["prompts"] in TEXT_SETS else None]
+    elif values["input"] == "boundaries":
+        longest = values["context"] and max(1, values["context"] - values["output"])
+        lengths = list(boundary_lengths(values["width"], values["block_size"], longest))
+    for length in lengths:
+        room = length and length + max(values["output"], len(values["probe.prefix"] or ()) + 1)
+        fitting = room and -(-room // values["block_size"]) * values["block_size"]
+        yield values | {"input": length, "context": values["context"] or fitting}
+
+
+def _matches(rule: Axes, point: Point, values: Point) -> bool:
+    return all(values[key] in wanted or (key in point and point[key] in wanted) for key, wanted in rule.items())
+
+
+def _check_unused(values: Point, shell: Axes, defaults: Mapping[str, Any]) -> None:
+    """A matrix runs on any route, minus the axes that the route hides. Asking for one in the shell is a mistake."""
+    file = values.get("file")
+    hidden = hidden_keys(values["server"], file)
+    for key, asked in shell.items():
+        if key in hidden and asked != [defaults[key]] and key != "context":
+            route = "a KV file" if file else f"server={values['server']}"
+            raise InputError(f"{key}={','.join(map(show, asked))} does not apply to {route}. Remove it.")
+        if key.startswith("kv.") and not file:
+            raise InputError(f"{key} describes a file for `driftmatrix kv FILE`. Remove it, or use that command.")

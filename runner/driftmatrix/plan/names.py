@@ -1,0 +1,28 @@
+"""The names that a config may choose. Each is a file of that name in the package that runs it."""
+
+from typing import Literal
+
+Precision = Literal["bf16", "head_fp32", "fp16", "fp32"]
+PRECISIONS: tuple[Precision, ...] = ("bf16", "head_fp32", "fp16", "fp32")  # coarsest first
+
+PRODUCERS = ("transformers", "graph", "onnxruntime", "openvino", "command")
+GRAPH_PRODUCERS = ("graph", "onnxruntime", "openvino")
+SERVERS = ("llamacpp", "vllm", "sglang", "furiosa", "openai")
+TEXT_SETS = ("plain", "holdout")
+PROMPT_SETS = (*TEXT_SETS, "chat")
+
+# Cheapest first: `probes=auto` goes in this order.
+PROBES = (
+    "kv_repeat",
+    "padded_prefill",
+    "matched_prefill",
+    "kv_replay",
+    "repeat",
+    "prefix_cache",
+    "solo",
+    "compare",
+    "forced_prefix",
+    "lane_reuse",
+    "importers",
+    "head_precision",
+)

@@ -1,0 +1,99 @@
+"""What a reader must know besides the results: where they come from, and what they do not show."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from driftmatrix.audit.axes import input_lengths, show, whole
+from driftmatrix.audit.row import LIVE, Row, live_rows, not_applied, numbered, requests_of
+from driftmatrix.audit.text import count
+from driftmatrix.records.types import Record, RequestRecord
+
+PARITY = "Parity is not answer quality: live and the reference can agree and both be wrong."
+
+PROBES = (
+    *("matched_prefill", "padded_prefill", "kv_repeat", "kv_replay", "forced_prefix"),
+    *("head_precision", "solo", "lane_reuse", "importers"),
+)
+
+
+def not_covered(rows: Sequence[Row]) -> list[str]:
+    """The edges of what was compared. A cell that ended in an error covers nothing."""
+    live = live_rows(rows)
+    compared = [row for row in live if row.verdict != "error"]
+    if not compared:
+        return ["Everything: no cell was compared."]
+    lines = [*_sizes(compared), *_choices(compared)]
+    if blind := sum("kv" not in row.evidence for row in compared):
+        lines.append(f"The KV cache, in {count(blind, 'cell')} whose route did not show it.")
+    if ignored := dict.fromkeys(key for row in compared for key in not_applied(row)):
+        lines.append(f"Keys that a route could not honour (n/a): {', '.join(ignored)}.")
+    ran = {row.probe for row in rows if row.probe != LIVE and row.verdict not in ("skipped", "error")}
+    if unused := [probe for probe in PROBES if probe not in ran]:
+        lines.append(f"Probes not run: {', '.join(unused)}.")
+    if len(compared) < len(live):
+        lines.append(f"{count(len(live) - len(compared), 'cell')} with the verdict error.")
+    return lines
+
+
+def _sizes(compared: list[Row]) -> Iterator[str]:
+    requests = [request for row in compared for request in requests_of(row)]
+    if longest := max((length for row in compared for length in input_lengths(row)), default=0):
+        yield f"Inputs longer than {count(longest, 'token')}."
+    if longest := max((request["live"]["returned"] for request in requests), default=0):
+        yield f"Outputs longer than {count(longest, 'token')}."
+    for key in ("concurrency", "batch"):
+        if most := max((whole(row, key) or 0 for row in compared if key not in not_applied(row)), default=0):
+            yield f"{key.capitalize()} above {most}."
+    if all(request["repeats"]["count"] < 2 for request in requests):
+        yield "Run-to-run differences: each request ran once."
+    yield "Sampling: all decoding was greedy."
+
+
+def _choices(compared: list[Row]) -> Iterator[str]:
+    for key, noun in (("model", "Models"), ("precision", "Precisions"), ("device", "Devices"), ("prompts", "Prompts")):
+        tested = [row.cell[key] for row in compared if row.cell.get(key) and key not in not_applied(row)]
+        if tested:
+            yield f"{noun} other than {', '.join(dict.fromkeys(show(key, value) for value in tested))}."
+
+
+def missed_expectation(request: RequestRecord) -> str | None:
+    """Which sides lack the prompt's `expect` text, in any letter case; None if neither does."""
+    if not request["expect"]:
+        return None
+    live, reference = (
+        request["expect"].casefold() not in output["text"].casefold()
+        for output in (request["live"], request["reference"])
+    )
+    if live and reference:
+        return "both sides miss it"
+    return "only live misses it" if live else "only the reference misses it" if reference else None
+
+
+def missed_expectations(rows: Sequence[Row]) -> dict[tuple[str, str, str], list[int]]:
+    """The numbers of the cells, under the request's name, its `expect` text and who missed it."""
+    missed: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for number, row, _ in numbered(rows):
+        for request in requests_of(row):
+            if request["verdict"] != "error" and (who := missed_expectation(request)):
+                missed[request["name"], request["expect"] or "", who].append(number)
+    return missed
+
+
+def provenance(record: Record) -> dict[str, str]:
+    """A record's provenance with one plain name for each fact."""
+    facts: dict[str, str] = {}
+    for key, value in record["provenance"].items():
+        if isinstance(value, dict):
+            facts |= {name if key == "packages" else f"{key}.{name}": text for name, text in value.items()}
+        elif value not in (None, ""):
+            facts[key] = str(value)
+    return facts
+
+
+def provenances(rows: Iterable[Row]) -> dict[str, list[str]]:
+    """Every value that each fact of provenance takes in these rows."""
+    seen: defaultdict[str, set[str]] = defaultdict(set)
+    for row in live_rows(rows):
+        for key, value in provenance(row.record).items() if row.record else ():
+            seen[key].add(value)
+    return {key: sorted(values) for key, values in seen.items()}

@@ -1,0 +1,34 @@
+"""Findings with their probes' answers, each said once however many cells share it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from driftmatrix.audit.row import Row, numbered
+
+Answer = tuple[str, str, str]  # probe, verdict, answer
+
+
+@dataclass(frozen=True)
+class Finding:
+    cells: str  # their numbers, as in "1-3, 7"
+    text: str
+    probes: tuple[Answer, ...]
+
+
+def findings(rows: Sequence[Row]) -> list[Finding]:
+    groups: defaultdict[tuple[str, tuple[Answer, ...]], list[int]] = defaultdict(list)
+    for number, live, probes in numbered(rows):
+        groups[finding_text(live), tuple((row.probe, row.verdict, row.finding) for row in probes)].append(number)
+    return [Finding(spans(numbers), text, probes) for (text, probes), numbers in groups.items()]
+
+
+def finding_text(row: Row) -> str:
+    return f"Conflicting record, from {row.conflict}: {row.finding}" if row.conflict else row.finding
+
+
+def spans(numbers: Sequence[int]) -> str:
+    """Rising numbers with each run written as a range."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -1,0 +1,60 @@
+"""What one run's folder holds, read and checked, with the home folder written as `~`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from driftmatrix.errors import InputError
+from driftmatrix.paths import without_home
+from driftmatrix.records import store
+from driftmatrix.records.store import Damaged
+from driftmatrix.records.types import PlanFile, Record
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    plan: PlanFile | Damaged | None
+    records: list[Record | Damaged]
+    history: list[Record | Damaged]
+
+    @property
+    def label(self) -> str:
+        return without_home(str(self.path))
+
+
+def read_folder(given: Path) -> Folder:
+    path, name = given.resolve(), without_home(str(given))
+    mend = "Give the folder of a run: its `out`, which holds plan.json and records/."
+    try:
+        if not path.is_dir():
+            raise InputError(f"{name} {'is not a folder' if path.exists() else 'does not exist'}. {mend}")
+        plan, records, history = store.read_plan(path), store.record_paths(path), store.history_paths(path)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}. {mend}") from None
+    if plan is None and not records:
+        raise InputError(f"{name} holds neither a plan nor records. {mend}")
+    home = str(Path.home())
+    return Folder(
+        path,
+        _homeless(plan, home),
+        [_homeless(store.read_record(file), home) for file in records],
+        [_homeless(store.read_record(file), home) for file in history],
+    )
+
+
+def _homeless(data: T, home: str) -> T:
+    """Done once here, on plain strings: after wrapping or escaping, a path can no longer be found."""
+    node: Any = data
+    if isinstance(node, str):
+        return cast(T, without_home(node)) if home in node else data
+    if isinstance(node, dict):
+        return cast(T, {key: _homeless(value, home) for key, value in node.items()})
+    if isinstance(node, list) and not _NUMBERS.issuperset(map(type, node)):
+        return cast(T, [_homeless(item, home) for item in node])
+    return data
+
+
+_NUMBERS = frozenset({int, float, type(None)})  # most of a record, and not worth a call each

@@ -1,0 +1,120 @@
+"""Merges the records of one or many folders into the audit."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from driftmatrix.audit.folder import Folder, read_folder
+from driftmatrix.audit.row import LIVE, Row, fails, live_rows, rows_of, tokens_differ
+from driftmatrix.audit.summary import summarise
+from driftmatrix.errors import InputError, suggest
+from driftmatrix.paths import without_home
+from driftmatrix.records.store import Damaged
+from driftmatrix.records.types import CellValues, PlannedCell, Record
+from driftmatrix.verdict import GATES, Gate, exit_code
+
+__all__ = ["Audit", "Row", "load_audit"]
+
+MISSING = "Missing: this cell never ran or did not finish. Run the same command again to resume."
+STALE = (
+    "Missing: the only record of this cell is from other weights, prompts or files than the plan's. "
+    "Run the same command again to resume."
+)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """All records merged."""
+
+    name: str
+    """The matrix's name; those of several, joined."""
+    gate: Gate
+    exit_code: int
+    """0: the gate holds. 1: it does not. 3: it could not be checked."""
+    summary: str
+    """What was found, in plain words: one statement a line, the gate's first."""
+    rows: tuple[Row, ...] = field(repr=False)
+    """Failures first, and otherwise in the plan's order; each cell's probes follow its live row."""
+    earlier_failures: tuple[Row, ...] = field(repr=False)
+    """Failed attempts that a later run replaced. They set no exit code."""
+
+
+def load_audit(folders: Sequence[Path], gate: Gate | None = None) -> Audit:
+    """The audit of the runs in `folders`, under `gate` or else the strictest gate that any of them planned."""
+    if gate is not None and gate not in GATES:
+        raise InputError(f"gate={gate} is not a gate. {suggest(str(gate), GATES)}")
+    if not folders:
+        raise InputError("no folder to audit. Give the `out` folder of at least one run.")
+    runs = [read_folder(path) for path in {Path(path).resolve(): Path(path) for path in folders}.values()]
+    plans = [run.plan for run in runs if isinstance(run.plan, dict)]
+    chosen = gate or max((plan["gate"] for plan in plans), key=GATES.index, default=GATES[0])
+    planned = {cell["id"]: cell for plan in plans for cell in plan["cells"]}
+
+    cells = sorted(_cells(runs, planned), key=lambda rows: min(_urgency(row, chosen) for row in live_rows(rows)))
+    rows = tuple(row for rows in cells for row in rows)
+    earlier = _earlier_failures(runs, planned, chosen)
+    code = exit_code(chosen, ((row.verdict, tokens_differ(row)) for row in live_rows(rows)))
+    name = ", ".join(dict.fromkeys(plan["name"] for plan in plans))
+    return Audit(name, chosen, code, summarise(rows, chosen, code, len(earlier)), rows, earlier)
+
+
+def _cells(runs: list[Folder], planned: dict[str, PlannedCell]) -> list[list[Row]]:
+    """The rows of each cell, in the plans' order, then those of cells that no plan lists."""
+    found: defaultdict[str, dict[object, tuple[Record, Folder]]] = defaultdict(dict)
+    damaged: defaultdict[str, list[Row]] = defaultdict(list)
+    stale: set[str] = set()
+    for run in runs:
+        wanted = {cell["id"]: cell["fingerprint"] for cell in run.plan["cells"]} if isinstance(run.plan, dict) else {}
+        for item in [run.plan, *run.records] if isinstance(run.plan, Damaged) else run.records:
+            if isinstance(item, Damaged):
+                row = _damaged(item, run, planned, several=len(runs) > 1)
+                damaged[row.id].append(row)
+            elif wanted.get(item["id"], item["fingerprint"]) != item["fingerprint"]:
+                stale.add(item["id"])
+            else:
+                found[item["id"]].setdefault(_outcome(item), (item, run))
+
+    cells = []
+    for cell_id in dict.fromkeys([*planned, *found, *damaged]):
+        versions = found[cell_id].values()
+        rows = damaged[cell_id] + [
+            row for record, run in versions for row in rows_of(record, run.label if len(versions) > 1 else None)
+        ]
+        reason = STALE if cell_id in stale else MISSING
+        cells.append(rows or [Row(cell_id, planned[cell_id]["cell"], LIVE, "error", reason)])
+    return cells
+
+
+def _outcome(record: Record) -> object:
+    """What two records of one cell must share to count as one. Timings and machines may differ."""
+    outputs = tuple(
+        (tuple(output["ids"]), output["text"])
+        for request in record["requests"]
+        for output in (request["live"], request["reference"])
+    )
+    return record["verdict"], record["first_difference"], record["tokens_equal"], record["fingerprint"], outputs
+
+
+def _damaged(file: Damaged, run: Folder, planned: dict[str, PlannedCell], *, several: bool) -> Row:
+    cell_id = file.path.stem.split(".")[0] if file.path.parent.name == "history" else file.path.stem
+    cell: CellValues = planned[cell_id]["cell"] if cell_id in planned else {}
+    name = file.path if several else file.path.relative_to(run.path)
+    loss = " Without it, missing cells cannot be seen." if file is run.plan else ""
+    return Row(cell_id, cell, LIVE, "error", without_home(f"Damaged file {name}: {file.reason.rstrip('.')}.{loss}"))
+
+
+def _earlier_failures(runs: list[Folder], planned: dict[str, PlannedCell], gate: Gate) -> tuple[Row, ...]:
+    failures: dict[object, Row] = {}
+    for run in runs:
+        for attempt, item in enumerate(run.history):
+            row = _damaged(item, run, planned, several=False) if isinstance(item, Damaged) else rows_of(item)[0]
+            if row.verdict == "error" or fails(row, gate):
+                failures[attempt, row.id, row.finding, row.record and row.record["finished"]] = row
+    return tuple(failures.values())
+
+
+def _urgency(row: Row, gate: Gate) -> int:
+    if fails(row, gate):
+        return 0 if row.verdict == "drift" else 1
+    return {"error": 2, "inconclusive": 3}.get(row.verdict, 4)

@@ -1,0 +1,103 @@
+"""One row of the audit: a cell's live route, or one of its probes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from driftmatrix.records.types import CellValues, Record, RequestRecord
+from driftmatrix.verdict import Evidence, Gate, Stage, Verdict, fails_gate
+
+LIVE = "live"
+
+
+@dataclass(frozen=True)
+class Row:
+    """What one cell, or one probe of it, showed."""
+
+    id: str
+    """The cell's id, which its probes share."""
+    cell: CellValues
+    """Every axis under its config key. Empty for a damaged file that no plan describes."""
+    probe: str
+    """`live`, or the name of a probe."""
+    verdict: Verdict
+    finding: str
+    """In plain words: for a probe its answer, and for an `error` the reason."""
+    first_difference: int | None = None
+    stage: Stage | None = None
+    cause: str | None = None
+    evidence: tuple[Evidence, ...] = ()
+    conflict: str | None = None
+    """Where records of this cell disagree, the folder that this one came from."""
+    record: Record | None = field(default=None, repr=False)
+    """All that the cell left, or None where the record is missing or damaged."""
+
+
+def rows_of(record: Record, conflict: str | None = None) -> list[Row]:
+    """A record's live row, then its probes' rows."""
+    live = Row(
+        record["id"],
+        record["cell"],
+        LIVE,
+        record["verdict"],
+        record["finding"],
+        record["first_difference"],
+        record["stage"],
+        record["cause"],
+        tuple(record["evidence"]),
+        conflict,
+        record,
+    )
+    probes = [
+        Row(
+            live.id,
+            live.cell,
+            probe["probe"],
+            probe["verdict"],
+            probe["answer"],
+            probe["first_difference"],
+            conflict=conflict,
+            record=record,
+        )
+        for probe in record["probes"]
+    ]
+    return [live, *probes]
+
+
+def live_rows(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if row.probe == LIVE]
+
+
+def numbered(rows: Iterable[Row]) -> Iterator[tuple[int, Row, list[Row]]]:
+    """Each live row with the number that every format gives it, and its probes' rows."""
+    cells: list[tuple[Row, list[Row]]] = []
+    for row in rows:
+        if row.probe == LIVE:
+            cells.append((row, []))
+        else:
+            cells[-1][1].append(row)
+    return ((number, live, probes) for number, (live, probes) in enumerate(cells, 1))
+
+
+def requests_of(row: Row) -> list[RequestRecord]:
+    return row.record["requests"] if row.record and row.probe == LIVE else []
+
+
+def not_applied(row: Row) -> list[str]:
+    return row.record["not_applied"] if row.record else []
+
+
+def is_weak(row: Row) -> bool:
+    return row.probe == LIVE and row.record is not None and row.record["weak"]
+
+
+def tokens_differ(row: Row) -> bool:
+    return row.probe == LIVE and row.record is not None and row.record["tokens_equal"] is False
+
+
+def fails(row: Row, gate: Gate) -> bool:
+    """Whether the row is known to break the gate, which no probe can."""
+    return row.probe == LIVE and fails_gate(gate, row.verdict, tokens_differ(row))
+
+
+def passes(row: Row, gate: Gate) -> bool:
+    return row.verdict in ("noise", "exact") and not fails(row, gate)

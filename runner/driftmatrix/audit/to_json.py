@@ -1,0 +1,72 @@
+"""audit.json, whose schema is `audit.v1.json`. One row a line, so that grep and diff work on it."""
+
+from driftmatrix.audit.figures import worst_ratios
+from driftmatrix.audit.merge import Audit
+from driftmatrix.audit.row import LIVE, Row, is_weak, not_applied, requests_of
+from driftmatrix.audit.text import strict_json
+from driftmatrix.records.types import Output, ProbeAnswer, RequestRecord
+
+VERSION = 1
+
+_FIGURES = (
+    *("name", "verdict", "finding", "evidence", "first_difference", "tokens_equal", "stage", "other_stages", "cause"),
+    *("divergence", "ratios", "errors", "floor", "repeats", "timings_comparable", "readback", "served", "kv_file"),
+)
+
+
+def render(audit: Audit) -> str:
+    head = {
+        "schema_version": VERSION,
+        "name": audit.name,
+        "gate": audit.gate,
+        "exit_code": audit.exit_code,
+        "summary": audit.summary,
+        "earlier_failures": len(audit.earlier_failures),
+    }
+    fields = "".join(f' "{key}": {strict_json(value)},\n' for key, value in head.items())
+    rows = ",\n".join(f"  {strict_json(_row(row))}" for row in audit.rows)
+    return f'{{\n{fields} "rows": [\n{rows}\n ]\n}}\n'
+
+
+def _row(row: Row) -> dict[str, object]:
+    live = row.record if row.probe == LIVE else None
+    return {
+        "id": row.id,
+        "cell": row.cell,
+        "probe": row.probe,
+        "verdict": row.verdict,
+        "first_difference": row.first_difference,
+        "stage": row.stage,
+        "cause": row.cause,
+        "finding": row.finding,
+        "evidence": row.evidence,
+        "weak": is_weak(row),
+        "tokens_equal": live["tokens_equal"] if live else None,
+        "other_stages": live["other_stages"] if live else [],
+        "not_applied": not_applied(row),
+        "conflict": row.conflict,
+        "ratios": worst_ratios(row),
+        "requests": [_request(request) for request in requests_of(row)],
+        "answers": _answers(row),
+        "rerun": live["rerun"] if live else None,
+        "provenance": live["provenance"] if live else None,
+    }
+
+
+def _request(request: RequestRecord) -> dict[str, object]:
+    fields: dict[str, object] = dict(request)
+    return {
+        **{key: fields[key] for key in _FIGURES},
+        "prompt_tokens": len(request["prompt_ids"]),
+        "live": _output(request["live"]),
+        "reference": _output(request["reference"]),
+    }
+
+
+def _output(output: Output) -> dict[str, object]:
+    return {key: value for key, value in output.items() if key != "pieces"}
+
+
+def _answers(row: Row) -> list[ProbeAnswer]:
+    probes = row.record["probes"] if row.record else []
+    return [answer for probe in probes if probe["probe"] == row.probe for answer in probe["requests"]]

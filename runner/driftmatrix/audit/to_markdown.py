@@ -1,0 +1,104 @@
+"""audit.md, ready to paste in a pull request."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from driftmatrix.audit.axes import NOT_APPLIED, Axes, axes_of
+from driftmatrix.audit.bringup import bringup_cells
+from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
+from driftmatrix.audit.figures import around_difference, figures
+from driftmatrix.audit.findings import findings, spans
+from driftmatrix.audit.merge import Audit
+from driftmatrix.audit.row import numbered, requests_of
+from driftmatrix.audit.text import markdown
+
+_LEGEND = (
+    "*First difference* is the index of the first output token that is not the reference's. *KV* and *logits* are "
+    "live's worst error over the floor, which is what rounding alone costs; near 1 is rounding."
+)
+
+
+def render(audit: Audit) -> str:
+    axes = axes_of(audit.rows)
+    headline, *rest = audit.summary.splitlines()
+    blocks = [
+        f"# Audit of {markdown(audit.name)}" if audit.name else "# Audit",
+        f"**{markdown(headline)}**",
+        bullets(rest),
+        *_section("Results", _results(audit, axes), _LEGEND),
+        *_section("Findings", "\n".join(_findings(audit))),
+        *_section("Requests that differ or fail", _requests(audit)),
+        *_section("Bring-up", *_bringup(audit, axes)),
+        *_section("Expected text", _expected(audit)),
+        *_section("Setup", _setup(audit, axes)),
+        *_section("Not covered", bullets(not_covered(audit.rows)), PARITY),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown(line)}" for line in lines)
+
+
+def _section(title: str, *blocks: str) -> list[str]:
+    return [f"## {title}", *blocks] if blocks and blocks[0] else []
+
+
+def _results(audit: Audit, axes: Axes) -> str:
+    rows = []
+    for number, row, _ in numbered(audit.rows):
+        found, requests = figures(row), requests_of(row)
+        equal = [request["tokens_equal"] for request in requests if request["tokens_equal"] is not None]
+        rows.append(
+            [
+                str(number),
+                *(axes.shown(row, key) for key in axes.varying),
+                row.verdict + (" (conflicting)" if row.conflict else ""),
+                found.evidence,
+                f"{sum(equal)}/{len(requests)}" if equal else "-",
+                *(found.first_difference, found.kv, found.logits, found.stage, found.cause),
+            ]
+        )
+    results = ("verdict", "evidence", "equal outputs", "first difference", "KV", "logits", "stage", "cause")
+    return table(["cell", *axes.varying, *results], rows)
+
+
+def _findings(audit: Audit) -> Iterator[str]:
+    for finding in findings(audit.rows):
+        yield f"- **Cell{'' if finding.cells.isdigit() else 's'} {finding.cells}.** {markdown(finding.text)}"
+        for probe, verdict, answer in finding.probes:
+            yield f"  - Probe {markdown(probe)} ({verdict}): {markdown(answer)}"
+
+
+def _requests(audit: Audit) -> str:
+    rows = [
+        [str(number), request["name"], request["verdict"], *around_difference(request)]
+        for number, row, _ in numbered(audit.rows)
+        for request in requests_of(row)
+        if request["tokens_equal"] is False or request["verdict"] not in ("noise", "exact")
+    ]
+    return table(["cell", "request", "verdict", "first difference", "live from there", "reference from there"], rows)
+
+
+def _bringup(audit: Audit, axes: Axes) -> Iterator[str]:
+    for number, row, stated in bringup_cells(audit.rows):
+        yield table([f"cell {number} {axes.label(row)}", "result"], list(stated.items()))
+
+
+def _expected(audit: Audit) -> str:
+    rows = [[*miss, spans(numbers)] for miss, numbers in missed_expectations(audit.rows).items()]
+    return table(["request", "expected", "result", "cells"], rows)
+
+
+def _setup(audit: Audit, axes: Axes) -> str:
+    facts = [f"{key} {' or '.join(values)}" for key, values in provenances(audit.rows).items()]
+    parts = {
+        "Same in every cell": ", ".join(f"{key}={value}" for key, value in axes.fixed.items()),
+        f"Not applying to this route ({NOT_APPLIED})": ", ".join(axes.not_applied),
+        "Provenance": "; ".join(facts),
+    }
+    return bullets(f"{name}: {text}" for name, text in parts.items() if text)

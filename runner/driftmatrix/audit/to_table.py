@@ -1,0 +1,74 @@
+"""The audit for a terminal: the table, the findings, and last, where the eye lands, the summary."""
+
+from driftmatrix.audit.axes import ABSENT, NOT_APPLIED, Axes, axes_of
+from driftmatrix.audit.bringup import bringup_cells
+from driftmatrix.audit.figures import figures
+from driftmatrix.audit.findings import findings
+from driftmatrix.audit.merge import Audit
+from driftmatrix.audit.row import Row, live_rows
+from driftmatrix.audit.terminal import GAP, Screen, column
+from driftmatrix.verdict import FAILS, HOLDS
+
+
+def render(audit: Audit, *, colour: bool = False) -> str:
+    screen, axes, live = Screen(colour), axes_of(audit.rows), live_rows(audit.rows)
+    screen.say(f"Audit of {audit.name}" if audit.name else "Audit", style="bold")
+    screen.flow([f"{key}={value}" for key, value in axes.fixed.items()], style="dim")
+    if axes.not_applied:
+        screen.say(f"{NOT_APPLIED} on this route, so not tested: {', '.join(axes.not_applied)}", style="dim")
+    if live:
+        screen.blank()
+        _results(screen, axes, live)
+        _findings(screen, audit)
+    for number, row, stated in bringup_cells(audit.rows):
+        screen.blank()
+        screen.say(f"Bring-up, cell {number} {axes.label(row)}", style="bold")
+        for name, value in stated.items():
+            screen.say(value, lead=f"{GAP}{name:<{max(map(len, stated))}}{GAP}")
+    screen.blank()
+    headline, *rest = audit.summary.splitlines()
+    screen.say(headline, style={HOLDS: "bold green", FAILS: "bold red"}.get(audit.exit_code, "bold yellow"))
+    for line in rest:
+        screen.say(line)
+    return str(screen)
+
+
+def _results(screen: Screen, axes: Axes, live: list[Row]) -> None:
+    found = [figures(row) for row in live]
+    cells = [column(key, [axes.shown(row, key) for row in live]) for key in axes.varying]
+    ratios = [
+        column("KV\n/floor", [one.kv for one in found], right=True),
+        column("logits\n/floor", [one.logits for one in found], right=True),
+    ]
+    blame = [column("stage", [one.stage for one in found]), column("cause", [one.cause for one in found])]
+    ratios, blame = ([one for one in group if set(one.values) != {ABSENT}] for group in (ratios, blame))
+    columns = [
+        column("#", [str(number) for number in range(1, len(live) + 1)], right=True),
+        *cells,
+        column("verdict", [row.verdict + ("!" if row.conflict else "") for row in live]),
+        column("evidence", [one.evidence for one in found]),
+        column("first\ndiff", [one.first_difference for one in found], right=True),
+        *ratios,
+        *blame,
+    ]
+    screen.table(columns, optional=[*cells, *(one for one in blame if one.name == "cause")])
+    screen.blank()
+    screen.say("first diff: the index of the first output token that is not the reference's.", style="dim")
+    if ratios:
+        screen.say("/floor: live's worst error over what rounding alone costs; near 1 is rounding.", style="dim")
+    if any(row.conflict for row in live):
+        screen.say("!: conflicting records of the same cell.", style="dim")
+
+
+def _findings(screen: Screen, audit: Audit) -> None:
+    screen.blank()
+    screen.say("Findings", style="bold")
+    groups = findings(audit.rows)
+    margin = min(12, max(len(group.cells) for group in groups))
+    indent = " " * margin + GAP
+    for group in groups:
+        if len(group.cells) > margin:
+            screen.say(group.cells)
+        screen.say(group.text or ABSENT, lead=indent if len(group.cells) > margin else f"{group.cells:>{margin}}{GAP}")
+        for probe, verdict, answer in group.probes:
+            screen.say(f"{probe} ({verdict}): {answer}", lead=f"{indent}- ")

@@ -1,0 +1,37 @@
+"""vLLM and its plugins, such as vllm-rbln: /v1/completions with vLLM's extra fields."""
+
+import secrets
+
+from driftmatrix.routes.servers.client import Body, Budget
+from driftmatrix.routes.servers.fields import pick
+from driftmatrix.routes.servers.openai import OpenAI
+from driftmatrix.routes.servers.reply import Ask, Reply
+
+
+class Vllm(OpenAI):
+    def extra_fields(self, ask: Ask) -> Body:
+        fields: dict[str, object] = {
+            # A field that is left out is filled from the checkpoint's generation_config.json.
+            "top_k": -1,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "min_tokens": 0,
+            "use_beam_search": False,
+            "ignore_eos": not ask.stop_at_eos,
+            "stop_token_ids": sorted(ask.eos_ids) if ask.stop_at_eos else [],
+            "add_special_tokens": False,
+            "skip_special_tokens": True,
+            "return_token_ids": True,
+        }
+        if self.endpoint.logprobs:
+            fields |= {"logprobs": self.endpoint.logprobs, "return_tokens_as_token_ids": True}
+        if not ask.use_cache:
+            fields["cache_salt"] = secrets.token_hex(16)
+        return fields
+
+    def usable(self, ask: Ask, reply: Reply, ended: bool) -> Reply:
+        """Ids were asked for, so a list with gaps is a fault."""
+        return reply
+
+    def facts(self, budget: Budget) -> dict[str, str]:
+        return super().facts(budget) | pick(self.info("/version", budget), version="version")

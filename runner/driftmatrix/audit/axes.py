@@ -1,9 +1,12 @@
 """Which keys tell the cells of an audit apart, and which are the same for all."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from driftmatrix.audit.row import Row, live_rows, not_applied, requests_of
+from driftmatrix.audit.text import cell_numbers
+from driftmatrix.plan import keys as config
 from driftmatrix.records.types import Value
 
 NOT_APPLIED = "n/a"
@@ -17,7 +20,7 @@ _FIRST = ("planted", "file", "model", "server", "prefill", "precision")  # what 
 class Axes:
     varying: tuple[str, ...]
     fixed: dict[str, str]  # as shown; a key that only follows others says how
-    not_applied: tuple[str, ...]  # to any cell
+    untested: tuple[str, ...]  # sentences on the other keys that some route could not honour
     _ambiguous: frozenset[str]  # keys whose untested values alone tell some cells apart
 
     def shown(self, row: Row, key: str) -> str:
@@ -34,11 +37,7 @@ class Axes:
 
 def show(key: str, value: Value) -> str:
     """A value as it is written in a config, or what a null stands for."""
-    if value is None:
-        return _NULL_MEANS.get(key, "null")
-    if isinstance(value, bool):
-        return str(value).lower()
-    return f"[{','.join(map(str, value))}]" if isinstance(value, list) else str(value)
+    return _NULL_MEANS[key] if value is None and key in _NULL_MEANS else config.show(value)
 
 
 def whole(row: Row, key: str) -> int | None:
@@ -54,30 +53,37 @@ def input_lengths(row: Row) -> list[int]:
 
 
 def axes_of(rows: Iterable[Row]) -> Axes:
-    cells = [row for row in live_rows(rows) if row.cell]
-    seen = list(dict.fromkeys(key for row in cells for key in row.cell))
+    cells = [(number, row, frozenset(not_applied(row))) for number, row in enumerate(live_rows(rows), 1) if row.cell]
+    seen = list(dict.fromkeys(key for _, row, _ in cells for key in row.cell))
     keys = [key for key in _FIRST if key in seen] + [key for key in seen if key not in _FIRST]
-    # A cell that never ran does not say which keys its route would have honoured.
-    ran = [row for row in cells if requests_of(row) or not_applied(row)]
 
-    varying, fixed, unused, ambiguous = [], {}, [], set()
+    varying, fixed, ambiguous = [], {}, set()
+    untested: defaultdict[str, list[str]] = defaultdict(list)
     for key in keys:
-        values = {repr(row.cell.get(key)) for row in cells}
-        ignored = [row for row in ran if key in not_applied(row)]
-        follows = key in _FOLLOWS and _only_follows(key, cells)
-        if len({repr(row.cell.get(key)) for row in ignored}) > 1 and not follows:
+        tested = [row for _, row, skip in cells if key not in skip and (key in row.cell or "." not in key)]
+        ignored = {number: repr(row.cell.get(key)) for number, row, skip in cells if key in skip}
+        differs = len({repr(row.cell.get(key)) for row in tested}) > 1
+        follows = key in _FOLLOWS and _only_follows(key, tested)
+        if len(set(ignored.values())) > 1 and not (follows and _only_follows(key, [row for _, row, _ in cells])):
             ambiguous.add(key)
-        if ignored and len(ignored) == len(ran) and (follows or len(values) == 1):
-            unused.append(key)
-        elif follows and key in _ALIASES:
-            continue
-        elif ignored or (len(values) > 1 and not follows):
+        if key in ambiguous or (differs and not follows):
             varying.append(key)
-        elif len(values) > 1:
+            continue
+        if ignored:
+            untested["every cell" if len(ignored) == len(cells) else cell_numbers(list(ignored))].append(key)
+        if not tested or (follows and key in _ALIASES):
+            continue
+        if differs:
             fixed[key] = _FOLLOWS[key][0]
-        elif (value := cells[0].cell.get(key)) not in (None, []) or key in _NULL_MEANS:
+        elif (value := tested[0].cell.get(key)) not in (None, []) or key in _NULL_MEANS:
             fixed[key] = show(key, value)
-    return Axes(tuple(varying), fixed, tuple(unused), frozenset(ambiguous))
+    notes = tuple(f"Not tested ({NOT_APPLIED}) in {where}: {key_list(keys)}." for where, keys in untested.items())
+    return Axes(tuple(varying), fixed, notes, frozenset(ambiguous))
+
+
+def key_list(keys: Collection[str]) -> str:
+    """Keys in a sentence, where a group such as `prefill` stands for its fields."""
+    return ", ".join(key for key in keys if "." not in key or key.partition(".")[0] not in keys)
 
 
 def _only_follows(key: str, cells: list[Row]) -> bool:

@@ -3,17 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from driftmatrix.audit.axes import input_lengths, show, whole
+from driftmatrix.audit.axes import input_lengths, key_list, show, whole
 from driftmatrix.audit.row import LIVE, Row, live_rows, not_applied, numbered, requests_of
 from driftmatrix.audit.text import count
+from driftmatrix.plan.names import PROBES
 from driftmatrix.records.types import Record, RequestRecord
 
 PARITY = "Parity is not answer quality: live and the reference can agree and both be wrong."
-
-PROBES = (
-    *("matched_prefill", "padded_prefill", "kv_repeat", "kv_replay", "forced_prefix"),
-    *("head_precision", "solo", "lane_reuse", "importers"),
-)
 
 
 def not_covered(rows: Sequence[Row]) -> list[str]:
@@ -26,7 +22,7 @@ def not_covered(rows: Sequence[Row]) -> list[str]:
     if blind := sum("kv" not in row.evidence for row in compared):
         lines.append(f"The KV cache, in {count(blind, 'cell')} whose route did not show it.")
     if ignored := dict.fromkeys(key for row in compared for key in not_applied(row)):
-        lines.append(f"Keys that a route could not honour (n/a): {', '.join(ignored)}.")
+        lines.append(f"Keys that a route could not honour (n/a): {key_list(ignored)}.")
     ran = {row.probe for row in rows if row.probe != LIVE and row.verdict not in ("skipped", "error")}
     if unused := [probe for probe in PROBES if probe not in ran]:
         lines.append(f"Probes not run: {', '.join(unused)}.")

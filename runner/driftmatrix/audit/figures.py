@@ -10,6 +10,7 @@ from driftmatrix.records.types import Output, Ratio, RequestRecord
 
 KV = ("layer", "slot")
 LOGITS = ("logits", "position")
+RATIOS = (*LOGITS, "choice", *KV)
 
 
 @dataclass(frozen=True)

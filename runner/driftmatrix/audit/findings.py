@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from driftmatrix.audit.row import Row, numbered
+from driftmatrix.audit.text import spans
 
 Answer = tuple[str, str, str]  # probe, verdict, answer
 
@@ -26,9 +26,3 @@ def findings(rows: Sequence[Row]) -> list[Finding]:
 
 def finding_text(row: Row) -> str:
     return f"Conflicting record, from {row.conflict}: {row.finding}" if row.conflict else row.finding
-
-
-def spans(numbers: Sequence[int]) -> str:
-    """Rising numbers with each run written as a range."""
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

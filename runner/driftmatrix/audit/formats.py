@@ -29,5 +29,5 @@ def render(audit: Audit, format: str, *, colour: bool = False) -> str:
 
 def write_audit(audit: Audit, out: Path) -> None:
     """Leaves audit.json, audit.md and audit.html in `out`, each whole or not at all."""
-    for format in ("json", "md"):
+    for format in ("json", "md", "html"):
         write_text(out / f"audit.{format}", render(audit, format))

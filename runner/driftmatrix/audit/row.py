@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from driftmatrix.plan.cell import hidden_keys
 from driftmatrix.records.types import CellValues, Record, RequestRecord
 from driftmatrix.verdict import Evidence, Gate, Stage, Verdict, fails_gate
 
@@ -83,7 +84,11 @@ def requests_of(row: Row) -> list[RequestRecord]:
 
 
 def not_applied(row: Row) -> list[str]:
-    return row.record["not_applied"] if row.record else []
+    """The keys that the cell's route cannot honour: as recorded, or for a cell that never ran, as planned."""
+    if row.record:
+        return row.record["not_applied"]
+    server, file = (str(row.cell.get(key) or "") for key in ("server", "file"))
+    return [key for key in hidden_keys(server, file) if key in row.cell]
 
 
 def is_weak(row: Row) -> bool:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import groupby
 
 # Controls (terminal escapes among them), bidi marks and overrides, line separators, lone surrogates,
 # and the two code points that XML forbids. Tabs and newlines are left to the caller.
@@ -45,3 +47,13 @@ def strict_json(data: object) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def spans(numbers: Sequence[int]) -> str:
+    """Rising numbers with each run written as a range."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def cell_numbers(numbers: Sequence[int]) -> str:
+    return f"cell{'' if len(numbers) == 1 else 's'} {spans(numbers)}"

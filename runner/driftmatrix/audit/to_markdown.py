@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from driftmatrix.audit.axes import NOT_APPLIED, Axes, axes_of
+from driftmatrix.audit.axes import Axes, axes_of
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.figures import around_difference, figures
-from driftmatrix.audit.findings import findings, spans
+from driftmatrix.audit.findings import findings
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.row import numbered, requests_of
-from driftmatrix.audit.text import markdown
+from driftmatrix.audit.text import markdown, spans
 
 _LEGEND = (
     "*First difference* is the index of the first output token that is not the reference's. *KV* and *logits* are "
@@ -98,7 +98,6 @@ def _setup(audit: Audit, axes: Axes) -> str:
     facts = [f"{key} {' or '.join(values)}" for key, values in provenances(audit.rows).items()]
     parts = {
         "Same in every cell": ", ".join(f"{key}={value}" for key, value in axes.fixed.items()),
-        f"Not applying to this route ({NOT_APPLIED})": ", ".join(axes.not_applied),
         "Provenance": "; ".join(facts),
     }
-    return bullets(f"{name}: {text}" for name, text in parts.items() if text)
+    return bullets([*(f"{name}: {text}" for name, text in parts.items() if text), *axes.untested])

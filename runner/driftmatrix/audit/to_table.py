@@ -1,6 +1,6 @@
 """The audit for a terminal: the table, the findings, and last, where the eye lands, the summary."""
 
-from driftmatrix.audit.axes import ABSENT, NOT_APPLIED, Axes, axes_of
+from driftmatrix.audit.axes import ABSENT, Axes, axes_of
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.figures import figures
 from driftmatrix.audit.findings import findings
@@ -14,8 +14,8 @@ def render(audit: Audit, *, colour: bool = False) -> str:
     screen, axes, live = Screen(colour), axes_of(audit.rows), live_rows(audit.rows)
     screen.say(f"Audit of {audit.name}" if audit.name else "Audit", style="bold")
     screen.flow([f"{key}={value}" for key, value in axes.fixed.items()], style="dim")
-    if axes.not_applied:
-        screen.say(f"{NOT_APPLIED} on this route, so not tested: {', '.join(axes.not_applied)}", style="dim")
+    for note in axes.untested:
+        screen.say(note, style="dim")
     if live:
         screen.blank()
         _results(screen, axes, live)

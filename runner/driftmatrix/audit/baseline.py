@@ -1,0 +1,83 @@
+"""`audit NEW --baseline OLD`: the changes, for a terminal, a pull request or a program."""
+
+from driftmatrix.audit.changes import Changes, compare, result
+from driftmatrix.audit.row import Row, is_weak, tokens_differ
+from driftmatrix.audit.text import markdown, strict_json
+from driftmatrix.audit.to_markdown import bullets, table
+from driftmatrix.errors import InputError
+
+__all__ = ["CHANGE_FORMATS", "Changes", "compare", "render_changes"]
+
+CHANGE_FORMATS = ("table", "md", "json")
+
+
+def render_changes(changes: Changes, format: str, *, colour: bool = False) -> str:
+    if format not in CHANGE_FORMATS:
+        raise InputError(f"--format {format} does not go with --baseline. Use one of: {', '.join(CHANGE_FORMATS)}.")
+    return _table(changes, colour) if format == "table" else _markdown(changes) if format == "md" else _json(changes)
+
+
+def _table(changes: Changes, colour: bool) -> str:
+    from driftmatrix.audit.terminal import Screen  # rich is slow to import
+
+    screen, kind = Screen(colour), None
+    for change in changes.cells:
+        if change.kind != kind:
+            if kind:
+                screen.blank()
+            kind = change.kind
+            screen.say(kind.capitalize(), style={"worse": "bold red", "better": "bold green"}.get(kind, "bold"))
+        screen.say(change.label, lead="  ")
+        for lead, row in (("was", change.old), ("now", change.new)):
+            if row:
+                screen.say(result(row), lead=f"    {lead}  ")
+        if change.new and change.kind in ("worse", "changed"):
+            screen.say(change.new.finding, lead=" " * 9, style="dim")
+    if changes.cells:
+        screen.blank()
+    if changes.provenance:
+        screen.say("Provenance", style="bold")
+        for fact, old, new in _facts(changes):
+            screen.say(f"{fact}: {old} -> {new}", lead="  ")
+        screen.blank()
+    for line in changes.summary.splitlines():
+        screen.say(line)
+    return str(screen)
+
+
+def _markdown(changes: Changes) -> str:
+    headline, *rest = changes.summary.splitlines()
+    cells = [
+        [one.kind, one.label, result(one.old), result(one.new), one.new.finding if one.new else "-"]
+        for one in changes.cells
+    ]
+    blocks = [
+        "# Changes against the baseline",
+        f"**{markdown(headline)}**",
+        bullets(rest),
+        table(["change", "cell", "baseline", "new", "finding"], cells),
+        table(["provenance", "baseline", "new"], _facts(changes)),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _facts(changes: Changes) -> list[list[str]]:
+    return [[fact, *(" or ".join(side) or "none" for side in sides)] for fact, sides in changes.provenance.items()]
+
+
+def _json(changes: Changes) -> str:
+    cells = [
+        {"change": one.kind, "cell": row.cell, "old": _side(one.old), "new": _side(one.new)}
+        for one in changes.cells
+        if (row := one.new or one.old)
+    ]
+    provenance = {fact: {"old": old, "new": new} for fact, (old, new) in changes.provenance.items()}
+    data = {"summary": changes.summary, "unchanged": changes.unchanged, "changes": cells, "provenance": provenance}
+    return strict_json({"schema_version": 1, **data}) + "\n"
+
+
+def _side(row: Row | None) -> dict[str, object] | None:
+    if row is None:
+        return None
+    fields = ("verdict", "first_difference", "stage", "cause", "evidence", "finding")
+    return {**{name: getattr(row, name) for name in fields}, "tokens_differ": tokens_differ(row), "weak": is_weak(row)}

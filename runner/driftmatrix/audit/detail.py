@@ -1,0 +1,238 @@
+"""All that audit.html shows of one cell, worked out here so that the page's script only draws."""
+
+import base64
+import math
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from driftmatrix.audit.axes import ABSENT, NOT_APPLIED, show
+from driftmatrix.audit.bringup import bringup
+from driftmatrix.audit.coverage import missed_expectation, provenance
+from driftmatrix.audit.figures import ratio_text, shared_characters
+from driftmatrix.audit.row import Row, not_applied, requests_of
+from driftmatrix.audit.text import count, visible
+from driftmatrix.records.types import Candidate, Cause, Divergence, KvMap, Output, ProbeRecord, Ratio, RequestRecord
+from driftmatrix.verdict import VERDICTS
+
+Data = dict[str, Any]
+Table = list[list[str]]  # a header row, then rows
+
+# A byte per square keeps a thousand KV maps small: ratio = 2 ** ((byte - ONE) / STEPS), to within 6 %.
+MAP_SCALE = {"one": 32, "steps": 12, "not_finite": 255}
+
+_RATIOS = {
+    "logits": "logits, pooled",
+    "position": "logits, worst position",
+    "choice": "chosen token, behind the oracle's best",
+    "layer": "KV, worst layer and head",
+    "slot": "KV, worst slot",
+}
+_ERRORS = {"key": "K", "value": "V", "last_logits": "last prefill logits"}
+
+
+def detail(row: Row, passages: dict[str, int]) -> Data:
+    """`passages` numbers the prompts as they are met: cells share them, and they are most of a long cell's size."""
+    ignored = not_applied(row)
+    config = [
+        [key, NOT_APPLIED if key in ignored else show(key, value)]
+        for key, value in row.cell.items()
+        if key in ignored or value not in (None, []) or key in ("input", "width")
+    ]
+    record, requests = row.record, requests_of(row)
+    facts = {
+        "stage": row.stage,
+        "other stages that change bits": record and ", ".join(record["other_stages"]),
+        "cause": row.cause,
+        "evidence": ", ".join(row.evidence) + (" (weak)" if record and record["weak"] else ""),
+        "conflicting record, from": row.conflict,
+    }
+    origin = (
+        {**provenance(record), "fingerprint": record["fingerprint"], "finished": record["finished"]} if record else {}
+    )
+    data = {
+        "finding": row.finding,
+        "facts": _pairs(facts),
+        "bringup": _pairs(bringup(row)),
+        "requests": [_request(request, passages) for request in requests],
+        "opens_at": min(range(len(requests)), key=lambda index: _interest(requests[index]), default=0),
+        "probes": [_probe(probe) for probe in record["probes"]] if record else [],
+        "rerun": record["rerun"] if record else None,
+        "config": config,
+        "provenance": _pairs(origin),
+    }
+    return {key: _visible(value) for key, value in data.items()}
+
+
+def _interest(request: RequestRecord) -> tuple[int, float]:
+    first = request["first_difference"]
+    return VERDICTS.index(request["verdict"]), math.inf if first is None else first
+
+
+def _request(request: RequestRecord, passages: dict[str, int]) -> Data:
+    outputs = {"live": request["live"], "reference": request["reference"]}
+    by_token = all(output["pieces"] for output in outputs.values())
+    return {
+        "name": request["name"],
+        "verdict": request["verdict"],
+        "finding": request["finding"],
+        "facts": _pairs(_facts(request)),
+        "passage": passages.setdefault(visible(request["prompt_text"]), len(passages)),
+        "prompt_size": count(len(request["prompt_ids"]), "token"),
+        "first_difference": request["first_difference"],
+        "outputs": [_output(side, output, request, by_token) for side, output in outputs.items()],
+        "top": _top(request["divergence"]) if request["divergence"] else None,
+        "ratios": _ratios(request["ratios"]),
+        "errors": _errors(request),
+        "steps": {"live": _rounded(request["step_error"]), "floor": _rounded(request["step_floor"])},
+        "map": _map(request["kv_map"], request["ratios"]) if request["kv_map"] else None,
+        "timings": _timings(outputs),
+        "timings_comparable": request["timings_comparable"],
+    }
+
+
+def _facts(request: RequestRecord) -> Data:
+    repeats, readback, served, missed = request["repeats"], request["readback"], request["served"], None
+    if request["expect"]:
+        missed = f'"{request["expect"]}": {missed_expectation(request) or "both sides have it"}'
+    agreement = "bit-equal" if repeats["bit_equal"] else "other bits" if repeats["tokens_equal"] else "other tokens"
+    return {
+        "cause": _cause(request["cause"]) if request["cause"] else None,
+        "expected text": missed,
+        "repeats": repeats["count"] > 1 and f"{repeats['count']}, {agreement}",
+        "readbacks exact": readback and f"{readback['exact']}/{readback['total']}",
+        "server": served and ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in served.items() if v is not None),
+        "KV file": request["kv_file"],
+    }
+
+
+def _cause(cause: Cause) -> str:
+    also = f" Also fits: {', '.join(cause['also'])}." if cause["also"] else ""
+    return f"{cause['name']}: {cause['detail']}{also}"
+
+
+def _output(side: str, output: Output, request: RequestRecord, by_token: bool) -> Data:
+    """Where either side has no tokens, both are text, cut in two where they part."""
+    shared = len(output["text"]) if request["tokens_equal"] is not False else shared_characters(request)
+    return {
+        "side": side,
+        "size": f"{output['returned']} of {count(output['asked'], 'token')}",
+        "eos_at": output["eos_at"],
+        **({"pieces": output["pieces"], "ids": output["ids"]} if by_token else {}),
+        **({} if by_token else {"same": output["text"][:shared], "other": output["text"][shared:]}),
+    }
+
+
+def _top(divergence: Divergence) -> Data:
+    lists = (divergence["live_top"], divergence["reference_top"], divergence["oracle_top"])
+    prefers = {"live": "live's token", "reference": "the reference's token", "neither": "neither token"}
+    margins = {"Live": divergence["live_margin_steps"], "The reference": divergence["reference_margin_steps"]}
+    notes = [
+        f"The oracle prefers {prefers[divergence['oracle_prefers']]}.",
+        *(
+            f"{side} had the two tied." if steps == 0 else f"{side}'s choice led by {steps:.3g} steps of the dtype."
+            for side, steps in margins.items()
+            if steps is not None
+        ),
+    ]
+    return {
+        "title": f"Top five at index {divergence['index']}, {'before' if divergence['before_eos'] else 'after'} EOS",
+        "note": " ".join(notes).replace("by 1 steps", "by 1 step"),
+        "rows": [[_candidate(one) for one in rank] for rank in zip_longest(*lists)],
+    }
+
+
+def _candidate(candidate: Candidate | None) -> Data | None:
+    if candidate is None:
+        return None
+    return {**candidate, "value": "NaN" if candidate["value"] is None else f"{candidate['value']:.4f}"}
+
+
+def _ratios(ratios: Sequence[Ratio]) -> Table:
+    def interval(ratio: Ratio) -> str:
+        return ABSENT if ratio["low"] is None else f"{ratio_text(ratio['low'])} to {ratio_text(ratio['high'])}"
+
+    def size(ratio: Ratio) -> str:
+        value = math.inf if ratio["ratio"] is None else ratio["ratio"]
+        return ratio_text(value) + (" ▲ over" if value > ratio["bound"] else "")
+
+    rows = [[_RATIOS[one["name"]], size(one), interval(one), f"{one['bound']:.3g}", one["where"]] for one in ratios]
+    return [["what", "ratio", "95 % interval", "bound", "where"], *rows] if rows else []
+
+
+def _errors(request: RequestRecord) -> Table:
+    sides: list[Data] = [dict(request["errors"]), dict(request["floor"])]
+    named = {**{key: (f"{name}, relative RMS", 100, "%") for key, name in _ERRORS.items()}, "kl": ("KL", 1, "nats")}
+    rows = [
+        [name, *(ABSENT if side[key] is None else f"{scale * side[key]:.3g} {unit}" for side in sides)]
+        for key, (name, scale, unit) in named.items()
+        if any(side[key] is not None for side in sides)
+    ]
+    return [["against the oracle", "live", "floor"], *rows] if rows else []
+
+
+def _timings(outputs: dict[str, Output]) -> Table:
+    def seconds(values: Sequence[float]) -> str:
+        return ", ".join(f"{value:.3g}" for value in values[:5]) + (", ..." if len(values) > 5 else "") or ABSENT
+
+    rows = [
+        [
+            side,
+            *(
+                seconds(part)
+                for times in (one["prefill_seconds"], one["total_seconds"])
+                for part in (times[:1], times[1:])
+            ),
+        ]
+        for side, one in outputs.items()
+    ]
+    return [["seconds", "first prefill", "warm prefills", "first total", "warm totals"], *rows]
+
+
+def _map(kv_map: KvMap, ratios: Sequence[Ratio]) -> Data:
+    bounds = {ratio["name"]: ratio["bound"] for ratio in ratios}
+    return {
+        "positions": kv_map["positions"],
+        "bin": kv_map["bin"],
+        "bounds": {"slot": bounds.get("slot"), "layer": bounds.get("layer")},
+        "by_position": _packed(kv_map["by_position"]),
+        "key_by_head": _packed(kv_map["key_by_head"]),
+        "value_by_head": _packed(kv_map["value_by_head"]),
+    }
+
+
+def _packed(layers: list[list[float | None]]) -> list[str]:
+    one, steps, not_finite = MAP_SCALE.values()
+    least, most = 2 ** (-one / steps) * 1.001, 2 ** ((not_finite - 1 - one) / steps)
+
+    def level(ratio: float | None) -> int:  # rounded down, so that no square is marked as over a bound that it is under
+        return not_finite if ratio is None else int(one + steps * math.log2(min(max(ratio, least), most)))
+
+    return [base64.b64encode(bytes(map(level, layer))).decode() for layer in layers]
+
+
+def _probe(probe: ProbeRecord) -> Data:
+    def text(value: object) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else ABSENT if value is None else str(value)
+
+    answers = [
+        {"request": one["request"], "answer": one["answer"], "table": [list(map(text, row)) for row in one["table"]]}
+        for one in probe["requests"]
+    ]
+    return {"probe": probe["probe"], "verdict": probe["verdict"], "answer": probe["answer"], "requests": answers}
+
+
+def _rounded(values: Sequence[float | None]) -> list[float | None]:
+    return [None if value is None else float(f"{value:.3g}") for value in values]
+
+
+def _pairs(facts: Data) -> Table:
+    return [[name, str(value)] for name, value in facts.items() if value]
+
+
+def _visible(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _visible(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_visible(item) for item in node]
+    return visible(node) if isinstance(node, str) else node

@@ -1,0 +1,99 @@
+// The two pictures of a request. Both are drawn at their size on screen, so that labels stay legible on a phone.
+
+const figure = (value) => String(Number(value.toPrecision(2)));
+const label = (x, y, text, anchor = "middle") => shape("text", { x, y, "text-anchor": anchor }, String(text));
+
+// Round numbers from 0 to `last`, at most about `most` of them.
+function ticks(last, most) {
+  const step = 2 ** Math.max(0, Math.ceil(Math.log2((last + 1) / Math.max(2, most))));
+  return Array.from({ length: Math.floor(last / step) + 1 }, (_, index) => index * step);
+}
+
+function errorChart({ live, floor }, firstDifference, width) {
+  const [left, right, top, bottom, height] = [54, width - 14, 20, 150, 186];
+  const last = Math.max(live.length, floor.length) - 1;
+  const peak = [...live, ...floor].reduce((most, value) => Math.max(most, value ?? 0), 0) || 1;
+  const x = (index) => left + 6 + ((right - left - 6) * index) / Math.max(1, last);
+  const y = (value) => bottom - ((bottom - top) * value) / peak;
+  const line = (values) =>
+    values.map((value, at) => (value === null ? "" : `${(values[at - 1] ?? null) === null ? "M" : "L"}${x(at)} ${y(value)}h0`));
+  return shape(
+    "svg",
+    { width, height, role: "img", "aria-label": "Live's error and the floor at each output index" },
+    [0, peak / 2, peak].map((value) => [
+      shape("line", { class: "rule", x1: left, x2: right, y1: y(value), y2: y(value) }),
+      label(left - 6, y(value) + 4, value && value < 0.001 ? value.toExponential(1) : figure(value), "end"),
+    ]),
+    ticks(last, width / 60).map((index) => label(x(index), bottom + 15, index)),
+    label((left + right) / 2, height - 4, "output index"),
+    firstDifference !== null && [
+      shape("line", { class: "parts", x1: x(firstDifference), x2: x(firstDifference), y1: top - 6, y2: bottom }),
+      label(x(firstDifference), top - 9, "first difference", firstDifference > last / 2 ? "end" : "start"),
+    ],
+    shape("path", { class: "floor", d: line(floor).join("") }),
+    shape("path", { class: "live", d: line(live).join("") }),
+    live.map((value, at) =>
+      value === null
+        ? label(x(at), top + 10, "×")
+        : last < 130 && shape("circle", { class: "dot", cx: x(at), cy: y(value), r: 2.5 },
+            shape("title", {}, `index ${at}: live ${value}, floor ${floor[at] ?? "not finite"}`)),
+    ),
+  );
+}
+
+function unpack(layer) {
+  const { one, steps, not_finite } = SHARED.map_scale;
+  return [...atob(layer)].map((byte) => byte.charCodeAt(0)).map((n) => (n === not_finite ? Infinity : 2 ** ((n - one) / steps)));
+}
+
+// One scale for every map, so that a healthy cache looks blank: nothing at the floor, full at 32 times it.
+const heat = (ratio) => Math.min(1, Math.max(0, Math.log2(ratio) / 5)).toFixed(2);
+
+function heatMap(packed, { title, width, bound, bin = 1, size, unit }) {
+  const layers = packed.map(unpack);
+  const columns = layers[0].length;
+  const [left, top] = [38, 4];
+  const across = (width - left - 10) / columns;
+  const down = Math.max(7, Math.min(22, Math.floor(270 / layers.length)));
+  const bottom = top + down * layers.length;
+  const span = (at) => (bin === 1 ? at : `${at * bin} to ${Math.min((at + 1) * bin, size) - 1}`);
+  const squares = (draw) => layers.map((ratios, layer) => ratios.map((ratio, at) => draw(ratio, left + at * across, top + layer * down, layer, at)));
+  return shape(
+    "svg",
+    { width, height: bottom + 36, role: "img", "aria-label": `KV error by layer and ${title}` },
+    shape("rect", { class: "ground", x: left, y: top, width: across * columns, height: bottom - top }),
+    squares((ratio, x, y, layer, at) =>
+      shape("rect", { class: "heat", x, y, width: across, height: down, "fill-opacity": heat(ratio) },
+        shape("title", {}, `layer ${layer}, ${unit} ${span(at)}: ${ratio === Infinity ? "not finite" : `about ${figure(ratio)} times the floor`}`))),
+    squares((ratio, x, y) =>
+      ratio > (bound ?? Number.MAX_VALUE) && shape("circle", { class: "over", cx: x + across / 2, cy: y + down / 2, r: Math.min(2.2, across / 2.5) })),
+    ticks(layers.length - 1, 8).map((layer) => label(left - 5, top + (layer + 0.5) * down + 4, layer, "end")),
+    ticks(columns - 1, (width - left) / (bin === 1 ? 22 : 50)).map((at) => label(left + (at + (bin === 1 ? 0.5 : 0)) * across, bottom + 14, at * bin)),
+    label(left + (across * columns) / 2, bottom + 30, title),
+    shape("text", { transform: `translate(10 ${(top + bottom) / 2}) rotate(-90)`, "text-anchor": "middle" }, "layer"),
+  );
+}
+
+function heatScale() {
+  const swatch = (ratio, at) => [
+    shape("rect", { class: "ground", x: 38 + at * 40, width: 40, height: 10 }),
+    shape("rect", { class: "heat", x: 38 + at * 40, width: 40, height: 10, "fill-opacity": heat(ratio) }),
+    label(58 + at * 40, 23, ratio === 32 ? "32×+" : `${ratio}×`),
+  ];
+  return shape("svg", { width: 280, height: 28, role: "img", "aria-label": "Scale, in times the floor" }, [1, 2, 4, 8, 16, 32].map(swatch));
+}
+
+function kvMaps(map, width) {
+  const seen = (layers) => layers.length > 0 && layers[0] !== "";
+  const heads = [["K head", map.key_by_head], ["V head", map.value_by_head]].filter(([, layers]) => seen(layers));
+  const narrow = (layers) => Math.min(width, 48 + Math.max(66, 12 * unpack(layers[0]).length));
+  const beside = heads.reduce((sum, [, layers]) => sum + narrow(layers) + 12, 0);
+  const wide = width - beside > 480 ? width - beside : width;
+  const positions = { title: "position", unit: "position", width: wide, bound: map.bounds.slot, bin: map.bin, size: map.positions };
+  return [
+    el("div", { class: "maps" },
+      seen(map.by_position) && heatMap(map.by_position, positions),
+      heads.map(([title, layers]) => heatMap(layers, { title, unit: title, width: narrow(layers), bound: map.bounds.layer }))),
+    heatScale(),
+  ];
+}

@@ -1,0 +1,106 @@
+// One cell's evidence, in a dialog. It has an address, #cell-3, so that a reviewer can link to it.
+
+const dialog = byId("detail");
+
+function token(piece, title, kind = "") {
+  const text = piece.replaceAll("\n", "↵").replaceAll("\t", "⇥").replaceAll(" ", "·") || "∅";
+  return el("span", { class: `token ${kind}`, title }, text);
+}
+
+function outputBox(output, firstDifference) {
+  const flag = (text) => el("span", { class: "flag" }, text);
+  const kind = (at) => (firstDifference === null || at < firstDifference ? "" : at === firstDifference ? "parts" : "after");
+  const [parting, ...rest] = [...(output.other ?? "")];
+  const content = output.pieces
+    ? output.pieces.map((piece, at) => [
+        at === firstDifference && flag(`differs at ${at}`),
+        at === output.eos_at && flag("EOS"),
+        token(piece, `index ${at}, id ${output.ids[at] ?? "unknown"}`, kind(at)),
+      ])
+    : [output.same, parting && [flag("differs"), el("mark", {}, parting), rest.join("")]];
+  const title = el("h4", {}, output.side, " ", el("span", { class: "quiet" }, output.size));
+  return el("div", {}, title, el("div", { class: "box output" }, content));
+}
+
+function topFive(top) {
+  const entry = (one) => one && [token(one.piece, `id ${one.id}`), " ", el("span", { class: "quiet" }, one.value)];
+  const rows = top.rows.map((rank, at) => [at + 1, ...rank.map((one) => entry(one) ?? "-")]);
+  return [el("h3", {}, top.title), el("p", {}, top.note), table([["", "live", "reference", "oracle"], ...rows])];
+}
+
+function requestView(request, cellFinding, width) {
+  const { steps, map } = request;
+  return [
+    request.finding !== cellFinding && el("p", {}, request.finding),
+    pairs(request.facts),
+    el("h3", {}, "Prompt ", el("span", { class: "quiet" }, request.prompt_size)),
+    el("div", { class: "box passage", tabindex: 0 }, data(`passage-${request.passage}`)),
+    el("h3", {}, "Outputs"),
+    el("div", { class: "halves outputs" }, request.outputs.map((output) => outputBox(output, request.first_difference))),
+    request.top && topFive(request.top),
+    request.ratios.length > 0 && [el("h3", {}, "Live's error over the floor"), table(request.ratios)],
+    steps.live.length > 0 && [
+      el("h3", {}, "Error along the output"),
+      note("RMS error against the oracle, along live's own tokens. Solid: live. Dashed: the floor." +
+        (steps.live.includes(null) ? " A cross marks a value that is not finite." : "")),
+      errorChart(steps, request.first_difference, width),
+    ],
+    map && [
+      el("h3", {}, "KV error by layer"),
+      note("Live's error over the floor; blank is healthy. A dot marks a square over the bound."),
+      kvMaps(map, width),
+    ],
+    request.errors.length > 0 && [el("h3", {}, "Size of the error"), table(request.errors)],
+    el("h3", {}, "Timings"),
+    !request.timings_comparable && el("p", {}, el("b", {}, "Not comparable: "), "the two routes did not do the same work."),
+    table(request.timings),
+  ];
+}
+
+function requestTabs(cell, width) {
+  const panel = el("div", { id: "request" });
+  const choose = (chosen) => {
+    tabs.forEach((tab, at) => tab.setAttribute("aria-pressed", at === chosen));
+    replace(panel, requestView(cell.requests[chosen], cell.finding, width));
+  };
+  const tabs = cell.requests.map((request, at) =>
+    el("button", { click: () => choose(at) }, request.name, " ", badge(request.verdict),
+      request.first_difference !== null && el("small", {}, ` differs at ${request.first_difference}`)));
+  choose(cell.opens_at);
+  return [el("h3", {}, "Requests"), el("div", { class: "tabs" }, tabs), panel];
+}
+
+function probeView(probe) {
+  const answers = probe.requests.map((one) => [el("p", {}, el("b", {}, one.request), ": ", one.answer), table(one.table)]);
+  return el("div", { class: "probe" },
+    el("p", {}, el("b", {}, probe.probe), " ", badge(probe.verdict), " ", probe.answer),
+    answers.length > 0 && el("details", {}, el("summary", {}, "By request"), answers));
+}
+
+function openCell({ number, verdict, name }, total) {
+  const cell = data(`data-${number}`);
+  const step = (by, text, title) => {
+    const to = number + by;
+    return el("button", { "aria-label": title, title, disabled: to < 1 || to > total, click: () => location.replace(`#cell-${to}`) }, text);
+  };
+  const title = el("h2", { id: "detail-title" }, `Cell ${number} `, badge(verdict));
+  const close = el("button", { click: () => dialog.close() }, "Close");
+  const header = el("header", {}, title, step(-1, "‹", "Previous cell"), step(1, "›", "Next cell"), close);
+  replace(dialog, header);
+  if (!dialog.open) dialog.showModal();
+  const width = header.clientWidth - 16; // room for the scroll bar that the content brings
+  filled(dialog, {}, [
+    name && note(name),
+    el("p", { class: "finding" }, cell.finding),
+    pairs(cell.facts),
+    cell.bringup.length > 0 && [el("h3", {}, "Bring-up"), pairs(cell.bringup)],
+    cell.probes.length > 0 && [el("h3", {}, "Probes"), cell.probes.map(probeView)],
+    cell.requests.length > 0 && requestTabs(cell, width),
+    cell.rerun && [el("h3", {}, "Rerun this cell"), el("pre", { class: "box" }, cell.rerun)],
+    el("div", { class: "halves" },
+      cell.config.length > 0 && el("div", {}, el("h3", {}, "Config"), pairs(cell.config)),
+      cell.provenance.length > 0 && el("div", {}, el("h3", {}, "Provenance"), pairs(cell.provenance))),
+  ]);
+  dialog.scrollTop = 0;
+  close.focus();
+}

@@ -1,0 +1,90 @@
+"""audit.html: one file that needs no network.
+
+The summary and the table are plain HTML. Each cell's detail is JSON that the page parses only when it is opened,
+which is what lets a thousand cells open at once.
+"""
+
+import json
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from driftmatrix.audit.axes import axes_of
+from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
+from driftmatrix.audit.detail import MAP_SCALE, detail
+from driftmatrix.audit.figures import figures
+from driftmatrix.audit.findings import finding_text
+from driftmatrix.audit.merge import Audit
+from driftmatrix.audit.row import fails, numbered, passes, tokens_differ
+from driftmatrix.audit.summary import verdict_counts
+from driftmatrix.audit.text import one_line, spans, visible
+from driftmatrix.verdict import FAILS, HOLDS, VERDICTS
+
+PAGE = Path(__file__).with_name("page")
+SIGNS = {"drift": "✕", "error": "!", "inconclusive": "?", "noise": "≈", "exact": "=", "skipped": "-"}
+ROWS_AT_FIRST = 200  # laying out a table is most of what opening the page costs
+
+
+def render(audit: Audit) -> str:
+    axes = axes_of(audit.rows)
+    passages: dict[str, int] = {}
+    cells = [
+        {
+            "number": number,
+            "row": row,
+            "probes": probes,
+            "label": axes.label(row),
+            "axes": [one_line(axes.shown(row, key)) for key in axes.varying],
+            "figures": figures(row),
+            "finding": finding_text(row),
+            "passes": passes(row, audit.gate),
+            "fails": fails(row, audit.gate),
+            "differs": tokens_differ(row),
+            "detail": _script_data(detail(row, passages)),
+        }
+        for number, row, probes in numbered(audit.rows)
+    ]
+    shared = {
+        "axes": [one_line(key) for key in axes.varying],
+        "verdicts": VERDICTS,
+        "signs": SIGNS,
+        "map_scale": MAP_SCALE,
+        "rows_at_first": ROWS_AT_FIRST,
+    }
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PAGE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template("audit.html.j2").render(
+        audit=audit,
+        state={HOLDS: "noise", FAILS: "drift"}.get(audit.exit_code, "inconclusive"),
+        summary=audit.summary.splitlines(),
+        counts=verdict_counts(audit.rows),
+        axes=axes,
+        cells=cells,
+        missed=[(*miss, spans(numbers)) for miss, numbers in missed_expectations(audit.rows).items()],
+        not_covered=not_covered(audit.rows),
+        parity=PARITY,
+        provenance=provenances(audit.rows),
+        signs=SIGNS,
+        rows_at_first=ROWS_AT_FIRST,
+        shared=_script_data(shared),
+        passages=[_script_data(passage) for passage in passages],
+        style=_source("audit.css"),
+        script=_source("dom.js", "charts.js", "detail.js", "overview.js"),
+    )
+
+
+def _script_data(data: object) -> Markup:
+    """JSON for a script element, which only `<` can end."""
+    return Markup(json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"))
+
+
+def _source(*names: str) -> Markup:
+    return Markup("\n".join((PAGE / name).read_text(encoding="utf-8") for name in names))

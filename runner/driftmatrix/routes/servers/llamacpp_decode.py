@@ -113,7 +113,7 @@ class SlotDecode:
             self.top.append(step)
             self.text += piece
 
-    def _whole_top(self) -> tuple[dict[int, float], ...]:
+    def _whole_top(self) -> tuple[dict[int, float], ...] | None:
         """Ask again for each missing entry, last first, so that the KV before it is still what the decode wrote.
 
         An entry stays empty unless it came from that KV and ranks the decoded token first.
@@ -127,7 +127,7 @@ class SlotDecode:
             step = _unbiased(answer)
             if step.get(self.tokens[index]) == max(step.values(), default=0.0):
                 top[index] = step
-        return tuple(top)
+        return tuple(top) if any(top) else None
 
     def _advance(self, **fields: object) -> object:
         """A call at the end of the output so far."""

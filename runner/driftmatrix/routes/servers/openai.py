@@ -13,6 +13,8 @@ MOST_STANDARD_LOGPROBS = 5
 
 
 class OpenAI(Server):
+    asks_for_ids = False  # Where ids were asked for, a list with gaps is a fault. Otherwise the text stands alone.
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._model = endpoint.model
@@ -20,13 +22,6 @@ class OpenAI(Server):
     def extra_fields(self, ask: Ask) -> Body:
         """What a dialect sends beyond the standard. Called for each attempt."""
         return {}
-
-    def usable(self, ask: Ask, reply: Reply, ended: bool) -> Reply:
-        """No ids were asked for, so a list that skips tokens or the end token is no fault: the text stands alone."""
-        whole = reply.tokens is not None and len(reply.tokens) == reply.returned
-        if whole and not (ended and reply.returned < ask.count and ask.eos_ids.isdisjoint(reply.tokens or ())):
-            return reply
-        return replace(reply, tokens=None, top=None)
 
     def generate(self, ask: Ask, budget: Budget) -> Reply:
         body = {
@@ -48,7 +43,9 @@ class OpenAI(Server):
         reply = _read(answer, ask)
         if not self.endpoint.logprobs:
             reply = replace(reply, top=None)
-        return checked(ask, self.usable(ask, reply, ended), ended=ended)
+        if not self.asks_for_ids and _has_gaps(ask, reply, ended):
+            reply = replace(reply, tokens=None, top=None)
+        return checked(ask, reply, ended=ended)
 
     def facts(self, budget: Budget) -> dict[str, str]:
         return pick(self.model_card(budget), model="id", owner="owned_by", context="max_model_len")
@@ -92,6 +89,12 @@ def _read(answer: object, ask: Ask) -> Reply:
         prompt_ids=prompt_ids,
         cached_tokens=optional(answer, "usage.prompt_tokens_details.cached_tokens", int),
     )
+
+
+def _has_gaps(ask: Ask, reply: Reply, ended: bool) -> bool:
+    """Ids read from logprobs may skip parts of characters, or the end token."""
+    tokens = reply.tokens or ()
+    return len(tokens) != reply.returned or (ended and len(tokens) < ask.count and ask.eos_ids.isdisjoint(tokens))
 
 
 def _spelt_id(token: object) -> int | None:

@@ -5,10 +5,12 @@ import secrets
 from driftmatrix.routes.servers.client import Body, Budget
 from driftmatrix.routes.servers.fields import pick
 from driftmatrix.routes.servers.openai import OpenAI
-from driftmatrix.routes.servers.reply import Ask, Reply
+from driftmatrix.routes.servers.reply import Ask
 
 
 class Vllm(OpenAI):
+    asks_for_ids = True
+
     def extra_fields(self, ask: Ask) -> Body:
         fields: dict[str, object] = {
             # A field that is left out is filled from the checkpoint's generation_config.json.
@@ -28,10 +30,6 @@ class Vllm(OpenAI):
         if not ask.use_cache:
             fields["cache_salt"] = secrets.token_hex(16)
         return fields
-
-    def usable(self, ask: Ask, reply: Reply, ended: bool) -> Reply:
-        """Ids were asked for, so a list with gaps is a fault."""
-        return reply
 
     def facts(self, budget: Budget) -> dict[str, str]:
         return super().facts(budget) | pick(self.info("/version", budget), version="version")

@@ -1,4 +1,4 @@
-"""The adapters against a real llama-server. Outputs are short: each token costs a forward pass on one thread."""
+"""The adapters against a real llama-server. Q8_0 decodes about four times as fast as F16 on a CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -23,7 +23,7 @@ CHAT = "<|im_start|>user\nSay hi<|im_end|>\n<|im_start|>assistant\nHi! How can I
 @pytest.fixture(scope="module")
 def url():
     # Sampling defaults that change the output unless every request turns them off.
-    with serving("f16", slots=2, context=CONTEXT, flags=["--repeat-penalty", 3, "--temp", 2]) as url:
+    with serving("q8_0", slots=2, context=CONTEXT, flags=["--repeat-penalty", 3, "--temp", 2]) as url:
         yield url
 
 
@@ -101,7 +101,7 @@ def test_a_context_that_overflows_is_an_error(server):
 
 def test_the_description_has_limits_and_no_path(server):
     facts = server.describe()
-    assert (facts["model"], facts["slots"], facts["context"]) == ("smollm2-f16.gguf", "2", str(CONTEXT))
+    assert (facts["model"], facts["slots"], facts["context"]) == ("smollm2-q8_0.gguf", "2", str(CONTEXT))
 
 
 def test_the_openai_dialect_falls_back_to_text_where_ids_go_missing(url):

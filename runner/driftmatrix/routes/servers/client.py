@@ -4,6 +4,7 @@ import ipaddress
 import json
 import logging
 import queue
+import ssl
 import threading
 import time
 import urllib.request
@@ -69,8 +70,10 @@ class Client:
         self.root = str(url).rstrip("/").removesuffix("/v1")
         # No connection is kept: one that the server closes while idle would be counted as a retry.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        # Plain HTTP needs no certificates, and loading them takes longer than a short request.
+        verify = True if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            self._transport = httpx.HTTPTransport(proxy=proxy_for(url), limits=limits)
+            self._transport = httpx.HTTPTransport(verify=verify, proxy=proxy_for(url), limits=limits)
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise RouteError(
                 f"The environment's proxy or certificate settings are unusable ({type(error).__name__}). "

@@ -1,0 +1,88 @@
+"""Tells a file's format by its first bytes, and opens a container of arrays: one file, or a folder of them."""
+
+import zipfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from torch import Tensor
+
+from driftmatrix.errors import InputError
+from driftmatrix.kv.dumps.numpy_files import open_npy, open_npz
+from driftmatrix.kv.dumps.stored import Contents, Stored, reading
+from driftmatrix.kv.dumps.torch_files import open_pt
+from driftmatrix.kv.file import DTYPES, SafetensorsFile, check_checksums, stamp
+
+Format = Literal["safetensors", "npy", "zip", "pickle", "slot"]
+
+_MAGIC: dict[bytes, Format] = {b"\x93NUMPY": "npy", b"PK\x03\x04": "zip", b"qsgg": "slot"}
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
+
+
+def format_of(path: Path) -> Format | None:
+    stamp(path)
+    with reading(path, "KV"), path.open("rb") as file:
+        start = file.read(9)
+    for magic, name in _MAGIC.items():
+        if start.startswith(magic):
+            return name
+    if start[4:] == b"\0\0\0\0{":
+        return "safetensors"
+    return "pickle" if start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05") else None
+
+
+def open_container(path: Path) -> Contents:
+    match format_of(path):
+        case "safetensors":
+            return of_safetensors(SafetensorsFile(path))
+        case "npy":
+            return open_npy(path)
+        case "pickle":
+            return open_pt(path, zipped=False)
+        case "zip":
+            with reading(path, ".npz or .pt"), zipfile.ZipFile(path) as archive:
+                pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
+            return open_pt(path, zipped=True) if pickled else open_npz(path)
+    raise InputError(
+        f"{path}: its {stamp(path)[0]:,} bytes do not start as a safetensors, .pt, .npy or .npz file does. "
+        "If it is truncated or damaged, copy it again; otherwise save the cache in one of those formats."
+    )
+
+
+def of_safetensors(file: SafetensorsFile) -> Contents:
+    def load(name: str, index: int | None) -> Tensor:
+        return file.mapped(name) if index is None else file.mapped(name)[index]
+
+    arrays = (
+        Stored(name, shape, DTYPES.get(file.dtypes[name]), partial(load, name)) for name, shape in file.shapes.items()
+    )
+    return Contents(file.path, tuple(arrays), file.metadata.get("model") or None, partial(check_checksums, file))
+
+
+def open_folder(path: Path) -> Contents:
+    """Each array's name starts with its file's."""
+    try:
+        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        files = [entry for entry in entries if entry.suffix.lower() in _SUFFIXES]
+        inner = next((entry for entry in entries if entry.is_dir()), None)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
+    if not files:
+        such = f", such as {inner}" if inner else ""
+        raise InputError(
+            f"{path}: holds no {', '.join(_SUFFIXES)} file. Give the folder of one request's layers{such}."
+        )
+    parts = [open_container(file) for file in files]
+    models = sorted({part.model for part in parts if part.model})
+    if len(models) > 1:
+        raise InputError(f"{path}: its files name both {models[0]!r} and {models[1]!r}. Keep one request's files.")
+
+    def verify() -> None:
+        for part in parts:
+            part.verify()
+
+    arrays = (
+        replace(array, name=f"{part.path.stem}/{array.name}".rstrip("/")) for part in parts for array in part.arrays
+    )
+    return Contents(path, tuple(arrays), models[0] if models else None, verify)

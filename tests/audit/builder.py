@@ -138,3 +138,26 @@ def mixed(out: Path):
         record(cell(width=256, input=64), "inconclusive"),
         missing=[record(cell(width=256, input=128))],
     )
+
+
+HOSTILE = (
+    "| a | b | **bold** _it_ `code` <img src=x onerror=window.hit=1></script><script>window.hit=1</script><!-- ]]> "
+    "[x](https://example.invalid/a) ![y](z) @someone #12 &amp; {{ 7 * 7 }} [red]rich[/red] 한글\n# title\n```\r"
+    "\x00\x1b[2J\x1b]0;title\x07\x9b\u202eevil\u2066\u2028\uffff"
+)
+
+
+def hostile(out: Path):
+    """An audit with markup and controls in every field that a prompt, a model or a server can fill."""
+    said = output([1, 2], pieces=[HOSTILE] * 2, text=HOSTILE)
+    parting = divergence(1) | {"live_top": [{"id": 1, "piece": HOSTILE, "value": None}]}
+    texts = dict.fromkeys(("prompt_text", "expect", "finding", "kv_file"), HOSTILE)
+    cause = {"name": HOSTILE, "detail": HOSTILE, "also": [HOSTILE]}
+    asked = request(HOSTILE, "drift", 1, live=said, divergence=parting, cause=cause, **texts)
+    probes = [probe(HOSTILE, text=HOSTILE, answers=[answer(HOSTILE, answer=HOSTILE, table=[[HOSTILE], [HOSTILE]])])]
+    fields = {"finding": HOSTILE, "rerun": HOSTILE, "cause": HOSTILE, "provenance": provenance(server={"v": HOSTILE})}
+    return audit_of(
+        out,
+        record(cell(prompts=HOSTILE, model=HOSTILE), "drift", 1, requests=[asked], probes=probes, **fields),
+        record(cell(model=HOSTILE), "error", finding=HOSTILE),
+    )

@@ -41,7 +41,7 @@ def _sizes(compared: list[Row]) -> Iterator[str]:
         if most := max((whole(row, key) or 0 for row in compared if key not in not_applied(row)), default=0):
             yield f"{key.capitalize()} above {most}."
     if all(request["repeats"]["count"] < 2 for request in requests):
-        yield "Run-to-run differences: each request ran once."
+        yield "Repeats: each cell ran its requests once."
     yield "Sampling: all decoding was greedy."
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -18,8 +19,9 @@ from driftmatrix.verdict import VERDICTS
 Data = dict[str, Any]
 Table = list[list[str]]  # a header row, then rows
 
-# A byte per square keeps a thousand KV maps small: ratio = 2 ** ((byte - ONE) / STEPS), to within 6 %.
+# A byte per square keeps a thousand KV maps small: ratio = 2 ** ((byte - one) / steps), to within 6 %.
 MAP_SCALE = {"one": 32, "steps": 12, "not_finite": 255}
+_EDGES = [2 ** ((byte - MAP_SCALE["one"]) / MAP_SCALE["steps"]) for byte in range(1, MAP_SCALE["not_finite"])]
 
 _RATIOS = {
     "logits": "logits, pooled",
@@ -202,13 +204,10 @@ def _map(kv_map: KvMap, ratios: Sequence[Ratio]) -> Data:
 
 
 def _packed(layers: list[list[float | None]]) -> list[str]:
-    one, steps, not_finite = MAP_SCALE.values()
-    least, most = 2 ** (-one / steps) * 1.001, 2 ** ((not_finite - 1 - one) / steps)
-
-    def level(ratio: float | None) -> int:  # rounded down, so that no square is marked as over a bound that it is under
-        return not_finite if ratio is None else int(one + steps * math.log2(min(max(ratio, least), most)))
-
-    return [base64.b64encode(bytes(map(level, layer))).decode() for layer in layers]
+    """Rounded down, so that no square is marked as over a bound that it is under."""
+    lost = MAP_SCALE["not_finite"]
+    levels = ([lost if ratio is None else bisect_right(_EDGES, ratio) for ratio in layer] for layer in layers)
+    return [base64.b64encode(bytes(layer)).decode() for layer in levels]
 
 
 def _probe(probe: ProbeRecord) -> Data:
@@ -234,5 +233,5 @@ def _visible(node: Any) -> Any:
     if isinstance(node, dict):
         return {key: _visible(value) for key, value in node.items()}
     if isinstance(node, list):
-        return [_visible(item) for item in node]
+        return [_visible(item) if isinstance(item, (str, list, dict)) else item for item in node]
     return visible(node) if isinstance(node, str) else node

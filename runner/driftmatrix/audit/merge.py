@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from driftmatrix.audit.folder import Folder, read_folder
-from driftmatrix.audit.row import LIVE, Row, fails, live_rows, rows_of, tokens_differ
+from driftmatrix.audit.row import LIVE, MISSING, STALE, Row, fails, live_rows, rows_of, tokens_differ
 from driftmatrix.audit.summary import summarise
 from driftmatrix.errors import InputError, suggest
 from driftmatrix.paths import without_home
@@ -15,12 +15,6 @@ from driftmatrix.records.types import CellValues, PlannedCell, Record
 from driftmatrix.verdict import GATES, Gate, exit_code
 
 __all__ = ["Audit", "Row", "load_audit"]
-
-MISSING = "Missing: this cell never ran or did not finish. Run the same command again to resume."
-STALE = (
-    "Missing: the only record of this cell is from other weights, prompts or files than the plan's. "
-    "Run the same command again to resume."
-)
 
 
 @dataclass(frozen=True)

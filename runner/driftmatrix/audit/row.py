@@ -9,6 +9,12 @@ from driftmatrix.verdict import Evidence, Gate, Stage, Verdict, fails_gate
 
 LIVE = "live"
 
+MISSING = "Missing: this cell never ran or did not finish. Run the same command again to resume."
+STALE = (
+    "Missing: the only record of this cell is from other weights, prompts or files than the plan's. "
+    "Run the same command again to resume."
+)
+
 
 @dataclass(frozen=True)
 class Row:

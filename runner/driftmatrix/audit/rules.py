@@ -14,7 +14,8 @@ from driftmatrix.audit.row import Row, not_applied
 
 _LENGTH_TESTS: dict[str, Callable[[int, int], bool]] = {
     "a multiple of": lambda length, size: length % size == 0,
-    "one over a multiple of": lambda length, size: length % size == 1,
+    "one over a multiple of": lambda length, size: length % size == 1 and length > 1,
+    "1, or one over a multiple of": lambda length, size: length % size == 1,
     "one under a multiple of": lambda length, size: length % size == size - 1,
     "not a multiple of": lambda length, size: length % size != 0,
     "longer than": lambda length, size: length > size,
@@ -73,6 +74,7 @@ def _between(key: str, words: str, low: float, high: float) -> _Rule:
 def _length_rules(failing: Sequence[Row], passing: Sequence[Row]) -> Iterator[_Rule]:
     if len({tuple(input_lengths(row)) for row in failing}) < 2:
         return
+    one_fails = any(1 in input_lengths(row) for row in failing)
     named: set[int | None] = set()
     for key in ("width", "block_size"):
         sizes = {_size(row, key) for row in (*failing, *passing)}
@@ -80,7 +82,7 @@ def _length_rules(failing: Sequence[Row], passing: Sequence[Row]) -> Iterator[_R
             continue
         name = f"{next(iter(sizes))} ({key})" if len(sizes) == 1 else key
         named |= sizes if len(sizes) == 1 else set()
-        yield from (_length_rule(test, key, name) for test in _LENGTH_TESTS)
+        yield from (_length_rule(test, key, name) for test in _LENGTH_TESTS if one_fails or not test.startswith("1"))
     # A kernel's tile or a server's page is no axis. The largest power of two that divides the failures stands for it.
     common = 0
     for row in failing:

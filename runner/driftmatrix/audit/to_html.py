@@ -23,7 +23,7 @@ from driftmatrix.verdict import FAILS, HOLDS, VERDICTS
 
 PAGE = Path(__file__).with_name("page")
 SIGNS = {"drift": "✕", "error": "!", "inconclusive": "?", "noise": "≈", "exact": "=", "skipped": "-"}
-ROWS_AT_FIRST = 200  # laying out a table is most of what opening the page costs
+ROWS_AT_FIRST = 100  # laying out a table is most of what opening the page costs
 
 
 def render(audit: Audit) -> str:

@@ -52,7 +52,7 @@ function requestView(request, cellFinding, width) {
     ],
     request.errors.length > 0 && [el("h3", {}, "Size of the error"), table(request.errors)],
     el("h3", {}, "Timings"),
-    !request.timings_comparable && el("p", {}, el("b", {}, "Not comparable: "), "the two routes did not do the same work."),
+    !request.timings_comparable && el("p", {}, el("b", {}, "Not comparable: "), "the two routes did not generate the same tokens."),
     table(request.timings),
   ];
 }

@@ -126,8 +126,10 @@ byId("tile-filter").addEventListener("click", () => { view.tile = null; filter()
 dialog.addEventListener("close", () => {
   if (!dialog.open && location.hash.startsWith("#cell-")) location.replace("#closed"); // no such element, so no scrolling
 });
-addEventListener("hashchange", followAddress);
+addEventListener("DOMContentLoaded", () => {
+  addEventListener("hashchange", followAddress);
+  followAddress();
+});
 
 if (AXES.length > 0) startGrid();
 filter();
-followAddress();

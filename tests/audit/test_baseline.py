@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from driftmatrix.audit.baseline import CHANGE_FORMATS, compare, render_changes
+from driftmatrix.errors import InputError
+from tests.audit.builder import audit_of, cell, hostile, provenance, record
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kinds"),
+    [
+        (("noise", None), ("drift", None), ["worse"]),
+        (("drift", 3), ("noise", 3), ["better"]),
+        (("exact", None), ("noise", None), ["worse"]),
+        (("noise", None), ("noise", 7), ["worse"]),
+        (("noise", 6), ("noise", 0), ["worse"]),
+        (("noise", 0), ("noise", 6), ["better"]),
+        (("noise", None), ("error", None), ["worse"]),
+        (("error", None), ("drift", None), ["worse"]),
+        (("drift", None), ("error", None), ["changed"]),
+        (("drift", None), ("inconclusive", None), ["changed"]),
+        (("noise", 3), ("noise", 3), []),
+    ],
+)
+def test_a_cell_is_better_only_on_evidence(tmp_path, old, new, kinds):
+    before, after = audit_of(tmp_path / "old", record(None, *old)), audit_of(tmp_path / "new", record(None, *new))
+    assert [change.kind for change in compare(after, before).cells] == kinds
+
+
+@pytest.fixture
+def changes(tmp_path):
+    upgraded = {"provenance": provenance(packages={"torch": "2.14.1"}), "fingerprint": "f1"}
+    old = audit_of(tmp_path / "old", record(cell(width=1)), record(cell(width=2)), record(cell(width=3)))
+    new = [
+        record(cell(width=width), verdict, **upgraded) for width, verdict in ((2, "noise"), (3, "drift"), (4, "noise"))
+    ]
+    return compare(audit_of(tmp_path / "new", *new), old)
+
+
+def test_cells_on_one_side_and_changed_provenance_are_listed(changes):
+    data = json.loads(render_changes(changes, "json"))
+    listed = [(one["change"], one["cell"]["width"]) for one in data["changes"]]
+    assert listed == [("worse", 3), ("only in new", 4), ("only in baseline", 1)]
+    assert (data["unchanged"], data["provenance"]) == (1, {"torch": {"old": ["2.13.0"], "new": ["2.14.1"]}})
+    assert "weights, prompts or files are not the same in 2 cells" in data["summary"]
+
+
+@pytest.mark.parametrize("format", ["table", "md"])
+def test_a_reader_sees_the_cell_and_both_versions(changes, format):
+    text = render_changes(changes, format)
+    assert all(words in text for words in ("1 worse", "width=3", "drift", "2.13.0", "2.14.1"))
+
+
+@pytest.mark.parametrize("format", CHANGE_FORMATS)
+def test_text_stays_text(tmp_path, format):
+    text = render_changes(compare(hostile(tmp_path / "new"), audit_of(tmp_path / "old", record())), format)
+    assert "no cell in common" in text
+    assert not set(text) & set("\x1b\x9b\u202e")
+
+
+def test_a_format_without_changes_is_bad_input(changes):
+    with pytest.raises(InputError, match="table, md, json"):
+        render_changes(changes, "junit")

@@ -1,0 +1,130 @@
+"""audit.html in a real browser."""
+
+import pytest
+from playwright.sync_api import expect
+
+from driftmatrix.audit.formats import render
+from driftmatrix.audit.to_html import ROWS_AT_FIRST
+from tests.audit.browser import chromium, find_chromium
+from tests.audit.builder import audit_of, cell, hostile, mixed, output, record, request
+
+pytestmark = pytest.mark.skipif(find_chromium() is None, reason="no chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with chromium() as browser:
+        yield browser.new_page()
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens an audit, and fails the test on any script error or any request beyond the file itself."""
+    file, faults = tmp_path / "audit.html", []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "request": lambda asked: asked.url.startswith(file.as_uri()) or faults.append(asked.url),
+    }
+
+    def opened(audit, address="", width=1280):
+        file.write_text(render(audit, "html"), encoding="utf-8")
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.goto(file.as_uri() + address)
+        return tab
+
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield opened
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not faults
+
+
+def shown_cells(page):
+    return [int(text) for text in page.locator("#cells tbody:not([hidden]) a").all_text_contents()]
+
+
+def test_the_table_sorts_by_size_and_filters(show, tmp_path):
+    page = show(mixed(tmp_path))
+    expect(page.locator("h1")).to_have_text("The gate fails")
+    page.locator("#cells th", has_text="width").click()
+    assert shown_cells(page) == [5, 6, 1, 2, 3, 4]
+    page.fill("#find", "width=128 compiler")
+    assert shown_cells(page) == [2]
+    page.fill("#find", "width=12")
+    assert shown_cells(page) == []
+    page.fill("#find", "")
+    page.select_option("#verdict", "error")
+    assert shown_cells(page) == [2, 3]
+
+
+def test_the_grid_takes_any_axes_and_a_tile_shows_its_worst_cell_in_words(show, tmp_path):
+    page = show(mixed(tmp_path))
+    expect(page.locator("#grid tbody tr").nth(1)).to_contain_text("128✕ drift")
+    page.select_option("#down", label="input")
+    page.select_option("#across", label="nothing")
+    expect(page.locator(".tile")).to_have_text(["64✕ drift1 of 3 cells", "128! error2 of 3 cells"])
+    page.locator(".tile").first.click()
+    assert shown_cells(page) == [1, 4, 5]
+
+
+def test_a_cell_opens_on_its_worst_request_with_all_its_evidence(show, tmp_path):
+    bad = request("bad", "drift", 3, reference=output(list(range(8)), eos_at=6))
+    page = show(audit_of(tmp_path, record(None, "drift", 3, requests=[request("good"), bad])))
+    page.locator("#cells tbody").click()
+    detail = page.locator("#detail")
+    expect(detail.locator(".token.parts")).to_have_text(["·and", ","])
+    expect(detail.locator(".flag")).to_have_text(["differs at 3", "differs at 3", "EOS"])
+    for words in (
+        "It rained for a week.",
+        "Top five at index 3",
+        "14.8750",
+        "Not comparable",
+        "quick width=128",
+        "2.13.0",
+    ):
+        expect(detail).to_contain_text(words)
+    expect(detail.locator("circle.dot")).to_have_count(8)
+    expect(detail.locator("circle.over")).to_have_count(6)  # one column in two layers of each of three maps
+    expect(detail.locator("title", has_text="layer 1, position 8 to 11")).to_contain_text("about 24 times")
+    detail.get_by_role("button", name="good").click()
+    expect(detail.locator("circle.over, .token.parts")).to_have_count(0)
+    expect(detail).not_to_contain_text("Not comparable")
+    page.keyboard.press("Escape")
+    expect(detail).to_be_hidden()
+    page.locator("#cells a").click()
+    expect(detail).to_be_visible()
+
+
+def test_a_server_that_gave_text_alone_is_marked_where_the_text_parts(show, tmp_path):
+    said = output([], text=" the river fell", returned=8, asked=8, prefill_seconds=[])
+    bare = {"kv_map": None, "ratios": [], "step_error": [], "step_floor": [], "tokens_equal": False}
+    one = record(None, "inconclusive", requests=[request(live=said, **bare)], not_applied=["width"], weak=True)
+    detail = show(audit_of(tmp_path, one), "#cell-1").locator("#detail")
+    expect(detail.locator("mark")).to_have_text(["f", "r"])
+    expect(detail).to_contain_text("widthn/a")
+
+
+def test_hostile_text_stays_text_and_fits_a_phone(show, tmp_path):
+    page = show(hostile(tmp_path), "#cell-1", width=375)
+    expect(page.locator(".passage")).to_contain_text("</script><script>window.hit=1</script>")
+    expect(page.locator(".passage")).to_contain_text("\\u202eevil")
+    assert page.evaluate("[window.hit ?? 0, document.images.length]") == [0, 0]
+    assert page.evaluate("[...document.querySelectorAll('html, dialog')].every(e => e.scrollWidth <= e.clientWidth)")
+
+
+def test_the_page_follows_the_dark_setting(show, tmp_path):
+    page, shades = show(mixed(tmp_path)), []
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        shades.append(page.evaluate("Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])"))
+    assert shades[0] < 60 < 200 < shades[1]
+
+
+def test_cells_past_the_first_page_can_be_found_and_opened(show, tmp_path):
+    last = ROWS_AT_FIRST + 1
+    page = show(audit_of(tmp_path, missing=[record(cell(input=n + 1)) for n in range(last)]))
+    assert len(shown_cells(page)) == ROWS_AT_FIRST
+    page.fill("#find", f"input={last}")
+    page.locator("#cells tbody:not([hidden]) a").click()
+    expect(page.locator("#detail")).to_contain_text("never ran")

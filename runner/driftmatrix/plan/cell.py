@@ -102,6 +102,11 @@ class Cell:
         """The coarsest precision declared anywhere on the route."""
         return min(self.precision, self.prefill_precision, key=PRECISIONS.index)
 
+    @property
+    def prompt_source(self) -> tuple[object, ...]:
+        """Cells that agree in this run the same prompts, and so can share reference work."""
+        return (self.file, self.kv_length, self.kv_row, self.kv_ids, self.prompts, self.input, self.thinking)
+
     def alone(self) -> "Cell":
         return replace(self, batch=1, concurrency=1)
 

@@ -1,0 +1,78 @@
+"""Live's error over the floor, with a 95 % interval."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from driftmatrix.judge.bounds import BOUNDS, RatioName
+
+_RESAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Ratio:
+    name: RatioName
+    ratio: float
+    low: float
+    high: float
+    where: str
+
+    @property
+    def bound(self) -> float:
+        return BOUNDS[self.name]
+
+    @property
+    def beyond(self) -> bool:
+        """Even the low end of the interval is over the bound."""
+        return self.low > self.bound
+
+    @property
+    def within(self) -> bool:
+        return self.ratio <= self.bound
+
+    def __str__(self) -> str:
+        return f"{times(self.ratio)} the floor {self.where}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.1f} x" if ratio < 100 else f"{ratio:,.0f} x" if ratio < 1e7 else f"{ratio:.0e} x"
+
+
+def rms(x: Tensor) -> Tensor:
+    """Over the last axis."""
+    return x.square().mean(-1).sqrt()
+
+
+def rounding(size: Tensor, dtype: torch.dtype) -> Tensor:
+    """The RMS error of merely storing values of this RMS size: a step is 0.5 to 1 eps, and the error step / sqrt 12."""
+    info = torch.finfo(dtype)
+    return (size.clamp(min=max(info.tiny, 1e-15)) * info.eps) / 4
+
+
+def typical(errors: Tensor, robust: bool) -> Tensor:
+    """Over the last axis: the RMS, or the median where a few wild positions are healthy."""
+    return errors.median(-1).values if robust else rms(errors)
+
+
+def _least_spread(positions: int) -> float:
+    """Rounding strikes a position as a whole, so few positions measure the floor poorly however long each is."""
+    return math.exp(1 / math.sqrt(positions))
+
+
+def pooled(name: RatioName, error: Tensor, floor: Tensor, where: str, robust: bool = False) -> Ratio:
+    """Over positions `[n]`. The interval resamples positions in pairs, with a fixed seed."""
+    error, floor = error.double(), floor.double()
+    ratio = float(typical(error, robust) / typical(floor, robust))
+    draws = torch.randint(len(error), (_RESAMPLES, len(error)), generator=torch.Generator().manual_seed(0))
+    resampled = typical(error[draws], robust) / typical(floor[draws], robust)
+    low, high = resampled.quantile(torch.tensor([0.025, 0.975], dtype=torch.float64)).tolist()
+    spread = _least_spread(len(error))
+    return Ratio(name, ratio, min(low, ratio / spread), max(high, ratio * spread), where)
+
+
+def extreme(name: RatioName, ratio: float, positions: int, where: str) -> Ratio:
+    """One position against the floor's worst. A maximum cannot be resampled, and gains little past 16 positions."""
+    spread = _least_spread(min(positions, 16))
+    return Ratio(name, ratio, ratio / spread, ratio * spread, where)

@@ -1,0 +1,126 @@
+"""A model with one thing changed: how a cause is tried on the reference, and how the self-test plants one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from driftmatrix.kv.lanes import Store
+from driftmatrix.models.model import Model, OwnCache
+
+_EPSILONS = ("variance_epsilon", "eps")
+
+
+@dataclass(frozen=True)
+class Alteration:
+    positions: Callable[[Tensor], Tensor] | None = None
+    """True positions to the ones used."""
+    angles: Callable[[Tensor], Tensor] | None = None
+    """Positions `[...]` to RoPE angles `[..., rotary_dim / 2]`."""
+    rope_gain: float | None = None
+    """With `angles`: the factor on cosine and sine, where it is not the model's."""
+    order: Tensor | None = None
+    """A permutation of each head's dimensions, applied to Q and K before RoPE."""
+    epsilon: float | None = None
+    skip: tuple[str, ...] = ()
+    """Norms left out: `q_norm`, `k_norm`."""
+    visible: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Query and key columns to whether the one sees the other, in place of the model's mask."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    """`[rotary_dim / 2]`, radians per position."""
+    gain: float
+    base: float
+
+
+def _named(model: Model, *names: str) -> list[Any]:
+    return [part for path, part in model.module.named_modules() if path.rpartition(".")[2] in names]
+
+
+def rope_of(model: Model) -> Rope | None:
+    """The model's RoPE, where all of its layers share one."""
+    tables = _named(model, "rotary_emb")
+    base = (getattr(model.config, "rope_parameters", None) or {}).get("rope_theta")
+    if len(tables) != 1 or not hasattr(tables[0], "inv_freq") or not base:
+        return None
+    return Rope(tables[0].inv_freq.cpu(), float(getattr(tables[0], "attention_scaling", 1.0)), float(base))
+
+
+def _norms(model: Model) -> list[tuple[nn.Module, str]]:
+    parts = (part for part in model.module.modules() if "Norm" in type(part).__name__)
+    return [(part, name) for part in parts for name in _EPSILONS if isinstance(getattr(part, name, None), float)]
+
+
+def epsilon_of(model: Model) -> float | None:
+    return next((getattr(part, name) for part, name in _norms(model)), None)
+
+
+def has_qk_norm(model: Model) -> bool:
+    return bool(_named(model, "k_norm"))
+
+
+def window_of(model: Model) -> int | None:
+    window = getattr(model.config, "sliding_window", None)
+    return window if isinstance(window, int) and window > 0 else None
+
+
+class Altered(Model):
+    """The alteration holds only during this object's own forward passes."""
+
+    def __init__(self, model: Model, alteration: Alteration) -> None:
+        super().__init__(model.module, model.dtype)
+        self._model, self._alteration = model, alteration
+
+    def forward(
+        self,
+        ids: Tensor,
+        cache: Store | OwnCache,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        keep: int | Tensor = 1,
+    ) -> Tensor:
+        assert not isinstance(cache, OwnCache), "the reference's own loop is never altered"
+        change, columns = self._alteration, torch.arange(cache.past + ids.shape[1])
+        if change.positions:
+            positions = change.positions(columns[None, cache.past :] if positions is None else positions)
+        if change.visible:
+            seen = change.visible(columns[cache.past :, None], columns[None, :]).expand(1, 1, ids.shape[1], -1)
+            mask = torch.zeros(seen.shape, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
+        with self._applied():
+            return self._model.forward(ids, cache, positions, mask, keep)
+
+    @contextmanager
+    def _applied(self) -> Iterator[None]:
+        change = self._alteration
+        with ExitStack() as undo:
+            if change.epsilon is not None:
+                for part, name in _norms(self):
+                    undo.callback(setattr, part, name, getattr(part, name))
+                    setattr(part, name, change.epsilon)
+            for part in _named(self, *change.skip) if change.skip else ():
+                undo.enter_context(part.register_forward_hook(lambda _part, inputs, _output: inputs[0]))
+            if change.angles:
+                for part in _named(self, "rotary_emb"):
+                    undo.enter_context(part.register_forward_hook(self._turn, with_kwargs=True))
+            if change.order is not None:
+                for part in _named(self, "q_norm", "k_norm") or _named(self, "q_proj", "k_proj"):
+                    undo.enter_context(part.register_forward_hook(self._reorder))
+            yield
+
+    def _turn(self, table: Any, inputs: Any, named: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        assert self._alteration.angles
+        positions = named["position_ids"] if "position_ids" in named else inputs[1]
+        angles = self._alteration.angles(positions.cpu()).to(torch.promote_types(self.dtype, torch.float32))
+        angles, gain = torch.cat([angles, angles], dim=-1), self._alteration.rope_gain or table.attention_scaling
+        return (angles.cos() * gain).to(output[0]), (angles.sin() * gain).to(output[1])
+
+    def _reorder(self, _part: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        order = self._alteration.order
+        assert order is not None
+        return output.unflatten(-1, (-1, len(order)))[..., order].flatten(-2)

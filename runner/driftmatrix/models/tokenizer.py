@@ -1,0 +1,75 @@
+"""Text to ids and back, and the model's end tokens."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from driftmatrix.checkpoint.locate import Checkpoint
+from driftmatrix.errors import InputError
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.*"]
+
+
+class Tokenizer:
+    """A model without tokenizer files can still be audited on token ids."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        if checkpoint.on_hub:
+            with suppress(Exception):  # offline, what is cached has to do
+                if not all((checkpoint.folder / name).exists() for name in ("tokenizer.json", "generation_config.json")):
+                    wanted = [*_FILES, *_VOCABULARIES, "generation_config.json"]
+                    snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted)
+        self._native: Any = None
+        if any((checkpoint.folder / name).is_file() for name in _VOCABULARIES):
+            try:
+                self._native = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            except Exception as error:  # each tokenizer class has errors of its own
+                raise InputError(f"model={checkpoint.name}: its tokenizer does not load ({error}).") from None
+
+    @property
+    def _encoder(self) -> Any:
+        if self._native is None:
+            raise InputError(
+                f"model={self.checkpoint.name} has no tokenizer. Add its files, or give prompts as input_ids."
+            )
+        return self._native
+
+    def encode(self, text: str) -> list[int]:
+        """With the model's BOS, if it has one, and only once if the text already spells it."""
+        ids: list[int] = self._encoder(text, add_special_tokens=False)["input_ids"]
+        bos = self._encoder.bos_token_id
+        adds_bos = bos is not None and self._encoder("a")["input_ids"][:1] == [bos]
+        return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
+
+    def encode_chat(self, messages: Sequence[dict[str, str]], thinking: bool) -> list[int]:
+        """The template writes any BOS itself, so none is added."""
+        if not self._encoder.chat_template:
+            raise InputError(f"model={self.checkpoint.name} has no chat template. Use plain-text prompts.")
+        try:
+            text = self._encoder.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+            )
+        except Exception as error:  # a template raises whatever its author chose
+            raise InputError(f"the model's chat template refuses these messages ({error}). Reword them.") from None
+        return list(self._encoder(text, add_special_tokens=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
+        if self._native is None:
+            return "".join(f"<{token}>" for token in ids)
+        return str(self._native.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """Every end token named anywhere. This is all that is read from `generation_config`."""
+        named = [self.checkpoint.config.get("eos_token_id"), getattr(self._native, "eos_token_id", None)]
+        with suppress(OSError, ValueError, AttributeError):
+            named.append(json.loads((self.checkpoint.folder / "generation_config.json").read_bytes()).get("eos_token_id"))
+        listed = (item if isinstance(item, list) else [item] for item in named)
+        return frozenset(token for item in listed for token in item if isinstance(token, int))

@@ -1,0 +1,125 @@
+"""One checkpoint's weights, loaded once for each dtype and device that a cell needs."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from driftmatrix.checkpoint.locate import Checkpoint
+from driftmatrix.checkpoint.shape import kv_shape
+from driftmatrix.checkpoint.shards import shard_names
+from driftmatrix.errors import RouteError
+from driftmatrix.models.attention import live_twin
+from driftmatrix.models.model import DTYPES, Model, OwnCache
+from driftmatrix.models.upcast import Upcast
+from driftmatrix.plan.names import Precision
+
+_SMALL = 2**28  # parameters: an FP32 copy of this many takes 1 GiB
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.shape = kv_shape(checkpoint)
+        self._models: dict[tuple[Hashable, torch.dtype], Model] = {}
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """The safetensors files, downloaded if need be; none for a checkpoint in the older pickle format."""
+        checkpoint = self.checkpoint
+        if checkpoint.on_hub and not self._present():
+            for wanted in (["model*.safetensors*"], ["pytorch_model*.bin*"]):
+                snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted)
+                if self._present():
+                    break
+        return self._present()
+
+    def _present(self) -> list[Path]:
+        paths = [self.checkpoint.folder / name for name in shard_names(self.checkpoint.folder)]
+        return paths if all(path.is_file() for path in paths) else []
+
+    @cached_property
+    def stored_dtype(self) -> torch.dtype:
+        """A dtype that holds every stored weight exactly. The files decide, since config.json may say otherwise."""
+        found: set[str] = set()
+        for path in self.shards:
+            try:
+                with safe_open(path, "pt") as file:
+                    found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise RouteError(f"{path} is damaged ({error}). Fetch the checkpoint again.") from None
+        floats = tuple(found & {"BF16", "F16", "F32", "F64"})
+        return {("BF16",): torch.bfloat16, ("F16",): torch.float16}.get(floats, torch.float32)
+
+    def reference(self, precision: Precision, device: str) -> Model:
+        """Unmodified transformers; for `head_fp32`, with its output head in FP32."""
+        plain = self._loaded(DTYPES[precision], device)
+        if precision != "head_fp32":
+            return plain
+        return self._once((precision, device), plain.dtype, lambda: _with_fp32_head(plain))
+
+    def live(self, precision: Precision, device: str, kernel: str | None = None) -> Model:
+        plain = self.reference(precision, device)
+        return self._once(("live", precision, device, kernel), plain.dtype, lambda: live_twin(plain, kernel))
+
+    def oracle(self, dtype: torch.dtype, device: str) -> Model:
+        stored = self._loaded(self.stored_dtype, device)
+        return self._once(("oracle", dtype, device), stored.dtype, lambda: Upcast(stored, dtype))
+
+    def stepwise(self, precision: Precision, device: str) -> Model:
+        """As `reference`, for a probe that leaves the cell's precision. A large model is not copied into FP32."""
+        if precision == "fp32" and self._loaded(self.stored_dtype, device).module.num_parameters() > _SMALL:
+            return self.oracle(torch.float32, device)
+        return self.reference(precision, device)
+
+    def keep_only(self, *precisions: Precision) -> None:
+        """Lets go of copies in other dtypes."""
+        if self._models:
+            wanted = {self.stored_dtype, *(DTYPES[precision] for precision in precisions)}
+            self._models = {key: model for key, model in self._models.items() if key[1] in wanted}
+
+    def _once(self, name: Hashable, dtype: torch.dtype, make: Callable[[], Model]) -> Model:
+        if (name, dtype) not in self._models:
+            self._models[name, dtype] = make()
+        return self._models[name, dtype]
+
+    def _loaded(self, dtype: torch.dtype, device: str) -> Model:
+        return self._once(device, dtype, lambda: self._load(dtype, device))
+
+    def _load(self, dtype: torch.dtype, device: str) -> Model:
+        name = self.checkpoint.name
+        module, report = AutoModelForCausalLM.from_pretrained(
+            self.checkpoint.folder,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_safetensors=bool(self.shards) or None,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+            raise RouteError(f"model={name} lacks {len(missing)} weights, first {missing[0]}. Fetch it again.")
+        model = Model(module.eval().requires_grad_(False).to(device), dtype)
+        cache = OwnCache(model)
+        model.forward(torch.zeros(1, 1, dtype=torch.long), cache)
+        shapes = [tuple(side.shape) for layer in cache.read() for side in layer]
+        if shapes != [(self.shape.kv_heads, 1, self.shape.head_dim)] * 2 * self.shape.layers:
+            raise RouteError(
+                f"model={name} has no plain KV cache: config.json gives {self.shape.layers} layers of "
+                f"{self.shape.kv_heads} heads of {self.shape.head_dim}, but it keeps {sorted(set(shapes))}."
+            )
+        return model
+
+
+def _with_fp32_head(model: Model) -> Model:
+    module = model.twin()
+    head = module.get_output_embeddings()
+    for name, weight in list(head.named_parameters(recurse=False)):
+        setattr(head, name, nn.Parameter(weight.float(), requires_grad=False))
+    head.register_forward_pre_hook(lambda _head, inputs: (inputs[0].float(),))
+    return Model(module, model.dtype)

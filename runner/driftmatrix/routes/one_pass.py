@@ -1,0 +1,79 @@
+"""Forward passes that hold one layer of the cache at a time: how the oracle and the floor score given tokens."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from driftmatrix.kv.cache import KV, span, token_count
+from driftmatrix.kv.spool import Spool
+from driftmatrix.models.model import Model
+from driftmatrix.trace import Prefilled, Trace
+
+
+class _EnoughError(Exception):
+    """Ends a pass once the layers that were asked for are in hand."""
+
+
+class _Pass:
+    def __init__(self, earlier: KV | None, made: Spool, layers: int | None, seen: KV | None) -> None:
+        self.past = token_count(earlier) if earlier else 0
+        self._earlier, self._made, self._layers, self._seen = earlier, made, layers, seen
+
+    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self._made.append((key[0], value[0]))
+        if layer + 1 == self._layers:
+            raise _EnoughError
+        parts = [self._earlier[layer]] if self._earlier and self.past else []
+        parts.append(self._seen[layer] if self._seen else (key[0], value[0]))
+        keys, values = ([side.to(key) for side in sides] for sides in zip(*parts, strict=True))
+        return torch.cat(keys, dim=1)[None], torch.cat(values, dim=1)[None]
+
+
+def run_pass(
+    model: Model, ids: Sequence[int], earlier: KV | None = None, keep: int = 1, scratch: Path | None = None
+) -> tuple[Tensor, KV]:
+    """The logits `[keep, vocab]` at the last tokens of `ids`, and the cache that `ids` add to `earlier`."""
+    made = Spool(scratch)
+    return model.forward(torch.tensor([ids]), _Pass(earlier, made, None, None), keep=keep)[0], made
+
+
+def cache_of(
+    model: Model,
+    ids: Sequence[int],
+    earlier: KV | None = None,
+    layers: int | None = None,
+    seen: KV | None = None,
+    scratch: Path | None = None,
+) -> KV:
+    """The cache of `ids`, in the first `layers` layers. With `seen`, attention reads that in place of it."""
+    made = Spool(scratch)
+    with suppress(_EnoughError):
+        model.forward(torch.tensor([ids]), _Pass(earlier, made, layers, seen))
+    return made
+
+
+def prefill(model: Model, ids: Sequence[int], scratch: Path | None = None) -> Prefilled:
+    logits, kv = run_pass(model, ids, scratch=scratch)
+    return Prefilled(kv, logits[0])
+
+
+def score(model: Model, prefilled: Prefilled, tokens: Sequence[int], scratch: Path | None = None) -> Trace:
+    """`model` forced along `tokens`."""
+    assert prefilled.logits is not None
+    logits, decoded = prefilled.logits[None], None
+    if len(tokens) > 1:
+        rest, decoded = run_pass(model, tokens[:-1], prefilled.kv, len(tokens) - 1, scratch)
+        logits = torch.cat([logits, rest])
+    return Trace(tuple(tokens), logits, kv=prefilled.kv, decoded_kv=decoded)
+
+
+def last_logits(model: Model, ids: Sequence[int], prefilled: Prefilled) -> Tensor:
+    """The producer's own, or else those of the last prompt token run once more over the cache before it."""
+    if prefilled.logits is not None:
+        return prefilled.logits
+    return run_pass(model, ids[-1:], span(prefilled.kv, 0, len(ids) - 1))[0][0]
+
+

@@ -1,0 +1,69 @@
+"""A request, and what a route did with it."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from driftmatrix.kv.cache import KV, span
+from driftmatrix.records.types import Readback, Served
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    ids: tuple[int, ...]
+    output: int
+    stop: frozenset[int] = frozenset()
+    """Tokens that end the output early; none for `eos=continue`."""
+    expect: str | None = None
+
+    def finished(self, tokens: list[int]) -> bool:
+        return len(tokens) >= self.output or tokens[-1] in self.stop
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """What a producer hands over, on the host."""
+
+    kv: KV
+    logits: Tensor | None
+    """`[vocab]` at the last prompt position. A KV file need not hold them."""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Each field is None where the route does not show it."""
+
+    tokens: tuple[int, ...] | None
+    logits: Tensor | None = None
+    """`[steps, vocab]`; row `i` chose `tokens[i]`, unless the route was forced."""
+    top: tuple[dict[int, float], ...] | None = None
+    """Logprobs by token id, for each step."""
+    text: str | None = None
+    kv: KV | None = None
+    """The prompt's positions, as the decoder held them when it finished."""
+    decoded_kv: KV | None = None
+    """The positions that the decoder wrote: one for each step after the first."""
+    produced: Prefilled | None = None
+    readback: Readback | None = None
+    prompt_ids: tuple[int, ...] | None = None
+    """The prompt as the route says it saw it."""
+    served: Served | None = None
+    returned: int | None = None
+    """A server's own count, where it gives no ids."""
+    seconds: float = 0.0
+
+    def head(self, steps: int) -> "Trace":
+        """The first `steps` steps of a decoded trace."""
+        assert self.tokens is not None and self.logits is not None
+        if steps >= len(self.tokens):
+            return self
+        prefill = self.produced.seconds if self.produced else 0.0
+        return replace(
+            self,
+            tokens=self.tokens[:steps],
+            logits=self.logits[:steps],
+            decoded_kv=span(self.decoded_kv, 0, steps - 1) if self.decoded_kv and steps > 1 else None,
+            seconds=prefill + (self.seconds - prefill) * (steps - 1) / (len(self.tokens) - 1),
+        )

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -134,7 +135,7 @@ def test_a_table_holds_ids_and_conversations_too(read):
         (".csv", 'name,prompt\na,ok\nb,"never closed\nc,ok', "line 3: a cell that starts with a double quote"),
         (".csv", "name,prompt\na,ok\nb,", "line 3: prompt is empty"),
         (".csv", "messages\nHi\n[{'role': 'user'}]", "line 3: not JSON"),
-        (".json", "[" * 1_000_000, "limit of 32 levels"),
+        (".jsonl", '"' + "[" * 40 + '"\n' + "[" * 1_000_000, "line 2: .*limit of 32 levels"),
         (".txt", "x" * (MAX_BYTES + 1), "limit of 16 MiB"),
         (".txt", "x\n" * (MAX_PROMPTS + 1), "limit of 100,000 prompts"),
     ],
@@ -150,3 +151,10 @@ def test_what_is_ambiguous_or_broken_is_refused_with_file_and_line(read, name, c
 def test_reading_prompts_imports_no_torch():
     code = "import sys, driftmatrix.prompts.files; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_manuals_examples_are_read(read):
+    manual = (Path(__file__).parents[2] / "docs" / "prompts.md").read_text(encoding="utf-8")
+    lines, table = (read(f".{kind}", text) for kind, text in re.findall(r"```(jsonl|csv)\n(.*?)```", manual, re.DOTALL))
+    assert [prompt.name for prompt in lines] == ["capital", "prompt 2", "shared", "prompt 4", "prompt 5"]
+    assert table == [Prompt("capital", text="The capital of France, they say, is", expect="Paris")]

@@ -5,7 +5,8 @@ import re
 import reprlib
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice
+from operator import indexOf
 from pathlib import Path
 
 from driftmatrix.errors import InputError
@@ -13,7 +14,9 @@ from driftmatrix.prompts.prompt import BODY_KEYS, is_id_list, is_message, plain_
 
 MAX_DEPTH = 32
 
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{}]')
+_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
+_STEPS = dict(zip(b"[{]}\n", (1, 1, -1, -1, 0), strict=True))
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in _STEPS)
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 _NEXT_CHILD = re.compile(r"[^\s,:]")
 _plain_key = lru_cache(maxsize=256)(plain_key)
@@ -58,8 +61,11 @@ def _values(path: Path, text: str, first_line: int) -> Iterator[tuple[int, objec
         line = first_line + text.count("\n", 0, at)
         return InputError(f"{path}, line {line}: {problem}")
 
-    if (at := _too_deep(text)) is not None:
-        raise refusal(at, f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it, or close the brackets.")
+    if (deep := _too_deep(text)) is not None:
+        raise InputError(
+            f"{path}, line {first_line + deep}: nested deeper than the limit of {MAX_DEPTH} levels. "
+            "Flatten it, or close the brackets."
+        )
     # Fractions stay as they were spelt: they can only be names or expected answers.
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=str)
     end = 0
@@ -80,15 +86,12 @@ def _values(path: Path, text: str, first_line: int) -> Iterator[tuple[int, objec
 
 
 def _too_deep(text: str) -> int | None:
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(text):
-        mark = text[token.start()]
-        depth += (mark in "[{") - (mark in "]}")
-        if depth > MAX_DEPTH:
-            return token.start()
-        if depth < 0:  # the parser stops here too, and says why
-            break
-    return None
+    """The line, from 0, on which nesting passes the limit. Counted before parsing, which recurses."""
+    marks = _STRING.sub("", text).encode().translate(None, _NOT_MARKS)
+    try:
+        return marks.count(b"\n", 0, indexOf(accumulate(map(_STEPS.__getitem__, marks)), MAX_DEPTH + 1))
+    except ValueError:
+        return None
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:

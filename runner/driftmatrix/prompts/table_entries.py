@@ -33,21 +33,23 @@ def table_entries(path: Path, text: str) -> Iterator[tuple[int, object]]:
     if len(set(named)) < len(named):
         twice = next(column for column in named if named.count(column) > 1)
         raise InputError(f"{path}, line {header.line}: two columns are called {twice}. Keep one.")
+    bodies = [column for column in named if column in BODY_KEYS]
     for line, cells in _rows(path, "\n".join([*top[header.line :], rest]), header):
         if extra := [cell for cell in cells[len(header.columns) :] if cell.strip()]:
             raise InputError(
                 f"{path}, line {line}: {reprlib.repr(extra[0])} lies beyond the header's last column. "
                 f"Put double quotes around a cell that holds {header.delimiter!r}."
             )
-        if [plain_key(cell[:40]) for cell in cells[: len(header.columns)]] == header.columns:
+        pairs = list(zip(header.columns, cells, strict=False))
+        if len(pairs) == len(header.columns) and all(plain_key(cell[:200]) == column for column, cell in pairs):
             if len(named) > 1:
                 continue  # joined files repeat their header
             raise InputError(
                 f"{path}, line {line}: {cells[0]!r} could be a prompt or the header again. "
                 "Remove the line, or add a name column."
             )
-        row: dict[str, object] = {}
-        for column, cell in zip(header.columns, cells + [""] * len(header.columns), strict=False):
+        row: dict[str, object] = dict.fromkeys(bodies)
+        for column, cell in pairs:
             is_json = column in MESSAGE_KEYS and cell.lstrip().startswith(("[", "{"))
             row[column] = json_value(path, cell, line) if is_json else cell if cell.strip() else None
         yield line, row
@@ -79,7 +81,7 @@ def _rows(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list[st
     line = header.line + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if "".join(cells).strip():
                 yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error:

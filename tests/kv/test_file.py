@@ -177,3 +177,16 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_file(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("kv", b"old")]
+
+
+def test_the_manuals_writer_makes_a_file_that_opens(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "kv-files.md").read_text(encoding="utf-8")
+    snippet = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    assert len([line for line in snippet.splitlines() if line]) <= 10
+    assert "import driftmatrix" not in snippet
+    exec(snippet, names := {})
+    padded = [[torch.nn.functional.pad(side, (0, 0, 0, 3), value=torch.nan) for side in layer] for layer in cache()]
+    names["save_kv"](tmp_path / "kv", MODEL, list(IDS), padded, torch.arange(51.0))
+    dump = read_kv_file(tmp_path / "kv", SHAPE, MODEL)
+    assert (dump.ids, dump.last_logits[50]) == (IDS, 50)
+    assert same_kv(dump.kv, cache())

@@ -90,8 +90,8 @@ def read_slot(path: Path, shape: Shape, declared: Declared) -> Dump:
             count = cells * shape.kv_heads * shape.head_dim
             bits = np.fromfile(path, f"<i{rows.dtype.itemsize}", count, offset=rows.offset)
             flat = torch.from_numpy(bits).view(rows.dtype)
-            by_cell: Tensor = flat.view(-1, cells).T if rows.transposed else flat.view(cells, -1)
-        return by_cell.unflatten(1, (shape.kv_heads, shape.head_dim)).transpose(0, 1)[:, order].contiguous()
+            by_cell = flat.view(-1, cells).T if rows.transposed else flat.view(cells, -1)
+        return by_cell.reshape(cells, shape.kv_heads, shape.head_dim).transpose(0, 1)[:, order].contiguous()
 
     def read(index: int) -> Layer:
         return load(sides[index]), load(sides[shape.layers + index])

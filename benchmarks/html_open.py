@@ -4,6 +4,7 @@ The records are made up, and sized like SmolLM2's: three requests of 32 tokens, 
 """
 
 import argparse
+import resource
 import statistics
 import tempfile
 import time
@@ -60,7 +61,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         out = made_up_run(Path(folder), options.cells)
         audit, seconds = timed(load_audit, [out])
-        print(f"merge {options.cells:,} cells: {seconds:.2f} s")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kB
+        print(f"merge {options.cells:,} cells: {seconds:.2f} s, {peak:.1f} GB at the peak")
         if options.merge_only:
             return
         for format in FORMATS:

@@ -12,6 +12,8 @@ from driftmatrix.records.types import PlanFile, Record
 
 T = TypeVar("T")
 
+_NUMBERS = ("kv_map", "prompt_ids", "ids", "step_error", "step_floor")  # most of a record, and never a path
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -51,10 +53,7 @@ def _homeless(data: T, home: str) -> T:
     if isinstance(node, str):
         return cast(T, without_home(node)) if home in node else data
     if isinstance(node, dict):
-        return cast(T, {key: _homeless(value, home) for key, value in node.items()})
-    if isinstance(node, list) and not _NUMBERS.issuperset(map(type, node)):
+        return cast(T, {key: value if key in _NUMBERS else _homeless(value, home) for key, value in node.items()})
+    if isinstance(node, list):
         return cast(T, [_homeless(item, home) for item in node])
     return data
-
-
-_NUMBERS = frozenset({int, float, type(None)})  # most of a record, and not worth a call each

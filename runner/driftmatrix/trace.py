@@ -55,15 +55,15 @@ class Trace:
     seconds: float = 0.0
 
     def head(self, steps: int) -> "Trace":
-        """The first `steps` steps of a decoded trace."""
-        assert self.tokens is not None and self.logits is not None
-        if steps >= len(self.tokens):
+        """The first `steps` steps. Text alone cannot be cut."""
+        if self.tokens is None or steps >= len(self.tokens):
             return self
         prefill = self.produced.seconds if self.produced else 0.0
         return replace(
             self,
             tokens=self.tokens[:steps],
-            logits=self.logits[:steps],
+            logits=None if self.logits is None else self.logits[:steps],
+            top=self.top and self.top[:steps],
             decoded_kv=span(self.decoded_kv, 0, steps - 1) if self.decoded_kv and steps > 1 else None,
             seconds=prefill + (self.seconds - prefill) * (steps - 1) / (len(self.tokens) - 1),
         )

@@ -73,7 +73,9 @@ def judge(request: Request, live: Trace, reference: Trace, stick: Yardstick | No
         if live.text and live.text == reference.text:
             return Judgement("noise", "The text is the reference's. Weak evidence: text alone.", evidence)
         state = "The text is empty" if not live.text and not reference.text else "The text differs"
-        return Judgement("inconclusive", f"{state}, and text alone cannot say why. Token ids would settle it.", evidence)
+        return Judgement(
+            "inconclusive", f"{state}, and text alone cannot say why. Token ids would settle it.", evidence
+        )
     if not live.tokens:
         return Judgement("error", "Live returned no tokens.", evidence)
     steps, slots = _steps(live, stick), _slots(live, stick)
@@ -128,7 +130,9 @@ def _slots(live: Trace, stick: Yardstick) -> Slots | None:
         (live.kv, stick.oracle.kv, stick.floor.kv),
         (live.decoded_kv, stick.oracle.decoded_kv, stick.floor.decoded_kv),
     )
-    parts = [slot_errors(ours, truth, theirs, stick.kv_dtype) for ours, truth, theirs in spans if ours and truth and theirs]
+    parts = [
+        slot_errors(ours, truth, theirs, stick.kv_dtype) for ours, truth, theirs in spans if ours and truth and theirs
+    ]
     return in_sequence(parts) if parts else None
 
 
@@ -140,7 +144,9 @@ def _not_finite(trace: Trace, slots: Slots | None) -> str | None:
                     if not side.double().isfinite().all():
                         return f"in the cache, first in layer {layer} {name}"
     rows = [torch.tensor(list(listed.values())) for listed in trace.top or ()] if trace.logits is None else trace.logits
-    return next((f"in the logits, first at output {step}" for step, row in enumerate(rows) if not row.isfinite().all()), None)
+    return next(
+        (f"in the logits, first at output {step}" for step, row in enumerate(rows) if not row.isfinite().all()), None
+    )
 
 
 def _broken(live: Trace, forced: int) -> tuple[Verdict, str] | None:

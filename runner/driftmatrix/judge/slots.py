@@ -30,6 +30,9 @@ class Slots:
         """Each slot's error over the worst floor of its head. A few positions magnify rounding, in any route."""
         return self.error / self.floor.amax(-1, keepdim=True)
 
+    def span(self, start: int, stop: int | None) -> "Slots":
+        return Slots(self.error[..., start:stop], self.floor[..., start:stop], self.size[..., start:stop])
+
     def by_head(self, robust: bool = False) -> Tensor:
         return typical(self.error, robust) / typical(self.floor, robust)
 

@@ -8,7 +8,7 @@ from typing import IO
 
 import torch
 
-from driftmatrix.kv.cache import Layer
+from driftmatrix.kv.cache import KV, Layer
 
 IN_MEMORY = 64 * 2**20  # bytes
 
@@ -52,3 +52,9 @@ class Spool:
 
     def __iter__(self) -> Iterator[Layer]:
         return (self[index] for index in range(len(self)))
+
+
+def spooled(kv: KV, folder: Path) -> KV:
+    """`kv` itself, unless it is a large one held in memory."""
+    large = isinstance(kv, list) and 2 * len(kv) * kv[0][0].nbytes > IN_MEMORY
+    return Spool(folder, kv) if large else kv

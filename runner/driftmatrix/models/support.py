@@ -16,7 +16,9 @@ _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 def check_supported(checkpoint: Checkpoint) -> None:
     if reason := _obstacle(checkpoint):
         raise InputError(f"model={checkpoint.name}: {reason}. Use a causal language model with a plain KV cache.")
-    if not checkpoint.on_hub and not any(path.suffix in (".safetensors", ".bin") for path in checkpoint.folder.iterdir()):
+    if not checkpoint.on_hub and not any(
+        path.suffix in (".safetensors", ".bin") for path in checkpoint.folder.iterdir()
+    ):
         raise InputError(f"model={checkpoint.name}: the folder holds no weights. Add its .safetensors files.")
 
 
@@ -52,7 +54,9 @@ def check_device(key: str, name: str) -> None:
         torch.empty(1, device=name).cpu()
     except Exception as error:  # a missing back end raises anything from AssertionError to ImportError
         reason = str(error).splitlines()[0][:120]
-        raise InputError(f"{key}={name}: torch cannot use this device ({reason}). Use one that it has, such as cpu.") from None
+        raise InputError(
+            f"{key}={name}: torch cannot use this device ({reason}). Use one that it has, such as cpu."
+        ) from None
 
 
 def device_name(name: str) -> str:

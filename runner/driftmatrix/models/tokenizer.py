@@ -23,7 +23,9 @@ class Tokenizer:
         self.checkpoint = checkpoint
         if checkpoint.on_hub:
             with suppress(Exception):  # offline, what is cached has to do
-                if not all((checkpoint.folder / name).exists() for name in ("tokenizer.json", "generation_config.json")):
+                if not all(
+                    (checkpoint.folder / name).exists() for name in ("tokenizer.json", "generation_config.json")
+                ):
                     wanted = [*_FILES, *_VOCABULARIES, "generation_config.json"]
                     snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted)
         self._native: Any = None
@@ -70,6 +72,8 @@ class Tokenizer:
         """Every end token named anywhere. This is all that is read from `generation_config`."""
         named = [self.checkpoint.config.get("eos_token_id"), getattr(self._native, "eos_token_id", None)]
         with suppress(OSError, ValueError, AttributeError):
-            named.append(json.loads((self.checkpoint.folder / "generation_config.json").read_bytes()).get("eos_token_id"))
+            named.append(
+                json.loads((self.checkpoint.folder / "generation_config.json").read_bytes()).get("eos_token_id")
+            )
         listed = (item if isinstance(item, list) else [item] for item in named)
         return frozenset(token for item in listed for token in item if isinstance(token, int))

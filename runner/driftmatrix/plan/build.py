@@ -69,7 +69,11 @@ def build_plan(
 def _resolved(given: Point, count_prompts: Callable[[str], int]) -> Iterator[Point]:
     """`given` with the defaults that follow other keys filled in; several, if it asks for boundaries."""
     values = dict(given)
-    for key, leader in (("prefill.device", "device"), ("reference.device", "device"), ("prefill.precision", "precision")):
+    for key, leader in (
+        ("prefill.device", "device"),
+        ("reference.device", "device"),
+        ("prefill.precision", "precision"),
+    ):
         values[key] = values[key] or values[leader]
     values["probes"] = values["probes"] or ()
     if values["prompts"].lower() in PROMPT_SETS:

@@ -98,6 +98,14 @@ class Cell:
         return hidden_keys(self.server, self.file)
 
     @property
+    def not_applied(self) -> tuple[str, ...]:
+        """The hidden keys, and those that this cell cannot reach: they were not tested."""
+        lanes = self.requests if self.server else min(self.requests, max(1, self.output - 1))  # one joins each step
+        rows = 1 if self.prefill == "command" else self.requests
+        reached = {"concurrency": lanes >= self.concurrency, "batch": rows >= self.batch}
+        return (*self.hidden, *(key for key, fully in reached.items() if not fully))
+
+    @property
     def floor_precision(self) -> Precision:
         """The coarsest precision declared anywhere on the route."""
         return min(self.precision, self.prefill_precision, key=PRECISIONS.index)

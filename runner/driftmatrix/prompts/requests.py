@@ -30,7 +30,9 @@ def make_requests(cell: Cell, encoder: Encoder, vocab: int) -> list[Request]:
             if not ids:
                 raise InputError("it has no tokens. Give it some text.")
             if not 0 <= min(ids) <= max(ids) < vocab:
-                raise InputError(f"it has token id {max(ids)}, but the model's ids end at {vocab - 1}. Check the model.")
+                raise InputError(
+                    f"it has token id {max(ids)}, but the model's ids end at {vocab - 1}. Check the model."
+                )
         except InputError as error:
             raise InputError(f"prompts={cell.prompts}, {prompt.name}: {error}") from None
         # An expected answer belongs to the prompt as it was written.

@@ -65,7 +65,9 @@ class Decoder:
     def _take(self, state: _Running, logits: Tensor) -> None:
         forced, step = state.job.forced, len(state.tokens)
         state.logits.append(logits)
-        state.tokens.append(forced[step] if step < len(forced) else self.choose(logits, state.job.request, state.tokens))
+        state.tokens.append(
+            forced[step] if step < len(forced) else self.choose(logits, state.job.request, state.tokens)
+        )
 
     def _admit(self, job: Job) -> _Running:
         prompt, started = len(job.request.ids), time.perf_counter()

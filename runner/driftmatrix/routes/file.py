@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from driftmatrix.checkpoint.shape import Shape
+from driftmatrix.checkpoint.locate import Checkpoint
+from driftmatrix.checkpoint.shape import kv_shape
 from driftmatrix.kv.dumps import Declared, open_dump
 from driftmatrix.kv.file import Dump
 from driftmatrix.paths import local
@@ -12,12 +13,13 @@ from driftmatrix.routes.reference import Reference
 from driftmatrix.trace import Prefilled, Request, Trace
 
 
-def open_file(cell: Cell, shape: Shape) -> Dump:
+def open_file(cell: Cell, checkpoint: Checkpoint) -> Dump:
     assert cell.file
     blocks = str(local(cell.kv_blocks)) if isinstance(cell.kv_blocks, str) else cell.kv_blocks
     ids = cell.kv_ids and str(local(cell.kv_ids))
     declared = Declared(cell.kv_layout, cell.kv_rope, cell.kv_length, ids, blocks, cell.kv_row, cell.kv_dtype)
-    return open_dump(local(cell.file), shape, cell.kv_model or cell.model, declared)
+    model, model_type = cell.kv_model or cell.model, checkpoint.config["model_type"]
+    return open_dump(local(cell.file), kv_shape(checkpoint), model, declared, model_type)
 
 
 @dataclass(frozen=True)

@@ -75,5 +75,3 @@ def last_logits(model: Model, ids: Sequence[int], prefilled: Prefilled) -> Tenso
     if prefilled.logits is not None:
         return prefilled.logits
     return run_pass(model, ids[-1:], span(prefilled.kv, 0, len(ids) - 1))[0][0]
-
-

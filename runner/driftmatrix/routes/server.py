@@ -49,7 +49,11 @@ class ServerRoute:
             top=reply.top,
             text=reply.text,
             prompt_ids=reply.prompt_ids,
-            served={"retries": reply.retries, "prompt_tokens": reply.prompt_tokens, "cached_tokens": reply.cached_tokens},
+            served={
+                "retries": reply.retries,
+                "prompt_tokens": reply.prompt_tokens,
+                "cached_tokens": reply.cached_tokens,
+            },
             returned=reply.returned,
             seconds=reply.seconds,
         )

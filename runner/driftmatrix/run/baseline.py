@@ -51,7 +51,9 @@ class Baseline:
         precision = precision or self.cell.precision
         model = self.weights.reference(precision, self.cell.reference_device)
         width = width if width and width < len(ids) else None
-        return self._prefill(self._key(precision, ids, width), lambda: Reference(model, self.scratch).prefill(ids, width))
+        return self._prefill(
+            self._key(precision, ids, width), lambda: Reference(model, self.scratch).prefill(ids, width)
+        )
 
     def free(self, request: Request) -> Trace:
         """The reference's own stepwise decoding. A longer run of the same prompt holds every shorter one."""
@@ -88,6 +90,9 @@ class Baseline:
         free = self.free(request)
         stick = self.yardstick(request, trace.tokens, free) if trace.tokens else None
         return judge(request, trace, free, stick, forced)
+
+    def piece(self, token: int) -> str:
+        return self.tokenizer.decode([token])
 
     def _key(self, precision: Precision | torch.dtype, ids: Sequence[int], width: int | None) -> Hashable:
         return (precision, self.cell.reference_device, tuple(ids), width)

@@ -20,7 +20,9 @@ def load_graph(spec: DenseSpec, shards: Sequence[Path], dtype: torch.dtype, fp32
     weights = {name: weight.to(dtype) for name, weight in stored.items()}
     if spec.tied and _EMBEDDING in stored:
         if _HEAD in stored and not torch.equal(stored[_HEAD], stored[_EMBEDDING]):
-            raise RouteError(f"tie_word_embeddings is true, but {_HEAD} differs from the embedding and would be unused.")
+            raise RouteError(
+                f"tie_word_embeddings is true, but {_HEAD} differs from the embedding and would be unused."
+            )
         weights[_HEAD] = weights[_EMBEDDING]
     graph = DenseGraph(spec)
     places = graph.state_dict()

@@ -24,7 +24,10 @@ from driftmatrix.trace import Prefilled
 def _arguments(cell: Cell) -> list[str]:
     """Configs hold the home folder as `~`, also in an argument such as `--weights=~/model`."""
     home = str(Path.home())
-    return [str(local(word)) if word.startswith("~") else word.replace("=~/", f"={home}/") for word in cell.prefill_command or ()]
+    return [
+        str(local(word)) if word.startswith("~") else word.replace("=~/", f"={home}/")
+        for word in cell.prefill_command or ()
+    ]
 
 
 def check(cell: Cell) -> None:

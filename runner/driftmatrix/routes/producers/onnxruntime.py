@@ -17,7 +17,9 @@ from driftmatrix.routes.producers import Workshop
 def check(cell: Cell) -> None:
     check_extra("onnxruntime")
     if cell.prefill_device != "cpu":
-        raise InputError(f"prefill.device={cell.prefill_device}: prefill=onnxruntime runs on cpu. Add prefill.device=cpu.")
+        raise InputError(
+            f"prefill.device={cell.prefill_device}: prefill=onnxruntime runs on cpu. Add prefill.device=cpu."
+        )
 
 
 def _compile(path: Path) -> tuple[Run, str]:

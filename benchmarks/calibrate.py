@@ -1,0 +1,80 @@
+"""Measures the ratios of healthy routes, which is where the bounds in `judge/bounds.py` come from.
+
+    python -m benchmarks.calibrate MODEL PRECISION REQUESTS [PRODUCER ...]
+
+It uses the `plain` prompts only, which leaves `holdout` for measuring error rates.
+"""
+
+import os
+import random
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from driftmatrix.checkpoint.locate import locate
+from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.models.support import check_supported
+from driftmatrix.models.tokenizer import Tokenizer
+from driftmatrix.models.weights import Weights
+from driftmatrix.plan.cell import Cell
+from driftmatrix.prompts.requests import make_requests
+from driftmatrix.routes.live import LiveRoute
+from driftmatrix.routes.producers import Workshop
+from driftmatrix.run.baseline import Baseline
+from driftmatrix.run.reuse import Reuse
+
+LENGTHS = (1, 2, 5, 17, 40, 64, 64, 100, 129, 200)
+
+
+def healthy(cell, producers, rng):
+    producer = rng.choice(producers)
+    cell = replace(cell, prefill=producer, width=rng.choice([32, 48, 64]), padding=rng.choice(["right", "left"]))
+    if producer == "transformers":
+        cell = replace(cell, prefill_attention=rng.choice([None, "eager", "eager"]), batch=rng.choice([1, 2]))
+    elif producer != "graph":
+        cell = replace(cell, width=64)
+    return replace(cell, prefill_precision="fp32" if rng.random() < 0.15 else cell.precision, concurrency=2)
+
+
+def main(model, precision, count, *producers):
+    rng, checkpoint = random.Random(0), locate(model)
+    check_supported(checkpoint)
+    weights, tokenizer = Weights(checkpoint), Tokenizer(checkpoint)
+    seen, verdicts, dump = defaultdict(list), defaultdict(int), []
+    with tempfile.TemporaryDirectory() as name:
+        workshop = Workshop(weights, Path(name))
+        for _ in range(int(count) // 2):
+            cell = Cell(
+                model, precision=precision, input=rng.choice(LENGTHS), output=rng.choice([1, 16, 16]), requests=48
+            )
+            cell = healthy(cell, producers or ["transformers"], rng)
+            requests = rng.sample(make_requests(cell, tokenizer, weights.shape.vocab), 2)
+            baseline = Baseline(cell, weights, tokenizer, Reuse(2**30), Path(name))
+            for request, trace in LiveRoute(cell, workshop).serve(requests):
+                judgement = baseline.judge(request, trace)
+                verdicts[judgement.verdict] += 1
+                dump.append(
+                    (
+                        cell.values(),
+                        request.name,
+                        vars(judgement.slots),
+                        vars(judgement.steps),
+                        [vars(r) for r in judgement.ratios],
+                    )
+                )
+                for ratio in judgement.ratios:
+                    seen[ratio.name, cell.input + cell.output >= 16].append(ratio.ratio)
+    if os.environ.get("DUMP"):
+        import torch
+
+        torch.save(dump, os.environ["DUMP"])
+    print(model, precision, dict(verdicts))
+    for name, bound in BOUNDS.items():
+        long, short = (max(seen[name, enough], default=0) for enough in (True, False))
+        print(f"  {name:9} largest {long:5.2f}   under 16 tokens {short:5.2f}   bound {bound}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

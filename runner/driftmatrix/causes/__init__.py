@@ -1,0 +1,2 @@
+def diagnose(case):
+    return {"name": "unexplained", "detail": "x", "also": []}

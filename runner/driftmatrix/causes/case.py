@@ -1,0 +1,3 @@
+class Case:
+    def __init__(self, *a):
+        pass

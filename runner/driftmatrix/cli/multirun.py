@@ -1,0 +1,90 @@
+"""Starts Hydra, and does the sweeper's work once Hydra calls back."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import hydra
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from driftmatrix.cli.invocation import Invocation
+from driftmatrix.cli.output import finish_run
+from driftmatrix.cli.overrides import as_sweeps, read_overrides
+from driftmatrix.cli.planning import as_plain_overrides, hydra_errors, make_plan
+from driftmatrix.paths import bundled
+from driftmatrix.plan.shell import literal
+from driftmatrix.run import share
+from driftmatrix.run.job import run_job
+from driftmatrix.run.sweep import Launcher, run_plan
+from driftmatrix.run.worker import Worker
+
+
+def job(config: DictConfig) -> None:
+    """What a launcher runs."""
+    run_job(Path(config.job_file))
+
+
+def start(invocation: Invocation, matrix: str | None, files: Sequence[str] = ()) -> int:
+    words = [*(["--config-dir", invocation.config_dir] if invocation.config_dir else []), *invocation.shows]
+    words += ["--config-name", invocation.config_name] if invocation.config_name else []
+    words += ["hydra/sweeper=driftmatrix", "hydra/hydra_logging=none", "hydra/job_logging=none"]
+    words += [f"hydra.sweeper.matrix={literal(matrix)}", f"hydra.sweeper.files={literal(files)}"]
+    words += invocation.hydra_overrides
+    if invocation.shows:
+        words += as_plain_overrides(invocation.shell, [bundled("conf"), Path(invocation.config_dir or bundled("conf"))])
+    else:
+        words = ["--multirun", *words, *as_sweeps(invocation.shell)]
+        Worker.shared(share.environment(invocation.shell.get("threads", [None])[0]))  # imports while this plans
+    try:
+        with _command_line(words), hydra_errors():
+            hydra.main(str(bundled("conf")), "config", version_base="1.3")(job)()
+    except SystemExit as end:
+        return int(end.code or 0)
+    finally:
+        Worker.dismiss()
+    return 0
+
+
+@contextmanager
+def _command_line(words: list[str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(sys, "argv", ["driftmatrix", *words]))
+        stack.enter_context(patch.dict(os.environ, HYDRA_FULL_ERROR="1"))  # raise, rather than print and exit 1
+        if hasattr(argparse.ArgumentParser, "_check_help"):  # from Python 3.14, it refuses Hydra's lazy help text
+            stack.enter_context(patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None))
+        yield
+
+
+def sweep(
+    matrix: str | None,
+    files: list[str],
+    arguments: list[str],
+    config: DictConfig,
+    context: HydraContext,
+    task: TaskFunction,
+) -> int:
+    def load(choices: list[str]) -> DictConfig:
+        return context.config_loader.load_sweep_config(config, choices) if choices else config
+
+    def launch(out: Path, jobs: Sequence[Path]) -> None:
+        folder = str(out.resolve() / "hydra")
+        config.hydra.sweep.dir = folder
+        launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
+        overrides = [[f"+job_file={literal(str(path))}", f"hydra.sweep.dir={literal(folder)}"] for path in jobs]
+        for result in launcher.launch(overrides, initial_job_idx=0):
+            _ = result.return_value  # raises what the job raised
+
+    plan = make_plan(matrix, files, read_overrides(arguments), load)
+    kind = str(config.hydra.launcher._target_).rpartition(".")[2]
+    if kind == "BasicLauncher":
+        return run_plan(plan, Launcher(launch), finish_run)
+    scheduled = kind not in ("JoblibLauncher", "LocalLauncher")
+    stated = OmegaConf.select(config, "hydra.launcher.n_jobs", default=0) or 0
+    workers = plan.settings.workers or (stated if stated > 0 else 2)
+    return run_plan(plan, Launcher(launch, workers, in_process=False, scheduled=scheduled), finish_run)

@@ -1,0 +1,35 @@
+"""Results go to standard output, and messages to standard error."""
+
+import os
+import sys
+from pathlib import Path
+
+from driftmatrix.audit.formats import render, write_audit
+from driftmatrix.audit.merge import load_audit
+from driftmatrix.records.store import StoreError
+from driftmatrix.verdict import UNCHECKED
+
+
+def has_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def show(text: str) -> None:
+    """A reader that has gone, such as `head`, does not change the exit code."""
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def finish_run(out: Path) -> int:
+    audit = load_audit([out])
+    show(render(audit, "table", colour=has_colour()))
+    try:
+        write_audit(audit, out)
+    except StoreError as error:
+        print(f"driftmatrix: {error}", file=sys.stderr)
+        return audit.exit_code or UNCHECKED
+    print(f"The evidence is in {out / 'audit.html'}, with audit.md and audit.json beside it.", file=sys.stderr)
+    return audit.exit_code

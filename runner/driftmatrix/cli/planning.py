@@ -1,0 +1,110 @@
+"""Hydra's composed config becomes typed values here, and goes no further."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from driftmatrix.cli.invocation import Invocation
+from driftmatrix.errors import InputError
+from driftmatrix.paths import bundled, local
+from driftmatrix.plan.build import Plan, build_plan
+from driftmatrix.plan.keys import GROUPS, KEYS, known_key, read_value
+from driftmatrix.plan.matrix import Axes, Matrix, read_matrix
+from driftmatrix.plan.shell import literal
+from driftmatrix.prompts.sources import load_prompts
+
+Load = Callable[[list[str]], DictConfig]
+"""Composes the config with these choices of groups."""
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        message = " ".join(str(error).split("Config search path")[0].split())
+        if "hydra/launcher" in message:
+            message += " The launchers are extras: pip install '.[joblib]' or '.[submitit]' in the checkout."
+        raise InputError(f"Hydra config: {message}") from None
+
+
+def make_plan(matrix_name: str | None, files: Sequence[str], shell: Axes, load: Load) -> Plan:
+    matrix = read_matrix(matrix_name) if matrix_name else Matrix("kv" if files else "multirun")
+    for file in files:
+        if not local(file).exists():
+            raise InputError(f"{file}: no such file or folder. Check the path.")
+    with hydra_errors():
+        plan = build_plan(matrix, shell, lambda choices: _compose(load, choices), lambda p: len(load_prompts(p)), files)
+        if plan.settings.out and "${" in plan.settings.out:  # such as ${now:%H-%M}
+            plan = replace(plan, settings=replace(plan.settings, out=OmegaConf.create({"out": plan.settings.out}).out))
+    listed = {*matrix.set, *matrix.axes, *(key for part in (*matrix.zip, *matrix.include) for key in part)}
+    if dropped := sorted(listed & {key for cell in plan.cells for key in cell.hidden}):
+        print(f"Not tested, as this route hides them: {', '.join(dropped)}.", file=sys.stderr)
+    return plan
+
+
+def plan_alone(invocation: Invocation, matrix_name: str | None) -> Plan:
+    """The plan that the sweeper would make, without starting a multirun."""
+    folders = [str(bundled("conf")), *([str(Path(invocation.config_dir).resolve())] if invocation.config_dir else [])]
+    first, *others = folders[::-1] if invocation.config_name else folders
+    search = [f"hydra.searchpath={literal([f'file://{folder}' for folder in others])}"] if others else []
+    with initialize_config_dir(first, version_base="1.3"):
+
+        def load(choices: list[str]) -> DictConfig:
+            return compose(invocation.config_name or "config", [*search, *invocation.hydra_overrides, *choices])
+
+        return make_plan(matrix_name, (), invocation.shell, load)
+
+
+def _compose(load: Load, choices: Sequence[tuple[str, Any]]) -> Mapping[str, Any]:
+    """A group's value names a config file if there is one, and is otherwise the key's own value."""
+    files = {group: value for group, value in choices if value and re.fullmatch(r"[A-Za-z][\w.-]*", value, re.ASCII)}
+    while True:
+        try:
+            config = load([f"{group}={literal(value)}" for group, value in files.items()])
+            break
+        except MissingConfigException as error:
+            if files.pop((error.missing_cfg_file or "").partition("/")[0], None) is None:
+                raise
+    values = dict(_flattened(config))
+    values |= {group: value for group, value in choices if group not in files}
+    if missing := sorted(KEYS.keys() - values.keys()):
+        raise InputError(f"the Hydra config lacks {missing[0]}. Begin it with `defaults: [config, _self_]`.")
+    return {key: read_value(key, value) for key, value in values.items()}
+
+
+def _flattened(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, raw in config.items_ex(resolve=False):
+        key = f"{prefix}{name!s}"
+        if key == "hydra":
+            continue
+        if isinstance(raw, DictConfig):
+            yield from _flattened(raw, f"{key}.")
+        elif "oc.env" in str(raw) and key != "prefill.command":
+            raise InputError(
+                f"{key} in the Hydra config reads the environment, which records never hold. Give it in the shell."
+            )
+        else:
+            value = config[name]
+            yield known_key(key), OmegaConf.to_object(value) if OmegaConf.is_list(value) else value
+
+
+def as_plain_overrides(shell: Axes, presets: Sequence[Path]) -> list[str]:
+    """For Hydra's `--cfg` and `--info`, which compose one config themselves."""
+    words = []
+    for key, values in shell.items():
+        if len(values) > 1:
+            raise InputError(f"{key} has several values, and this flag shows one config. Use `driftmatrix plan`.")
+        is_file = any((folder / key / f"{values[0]}.yaml").is_file() for folder in presets)
+        words.append(f"{key if is_file else GROUPS.get(key, key)}={literal(values[0])}")
+    return words

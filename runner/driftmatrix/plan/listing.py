@@ -1,0 +1,36 @@
+"""The cells of a plan as text: what they share, then one line each."""
+
+import textwrap
+
+from driftmatrix.plan.build import Plan
+from driftmatrix.plan.keys import show
+
+_MAIN = (
+    *("model", "width", "padding", "context", "batch", "concurrency", "precision", "prompts", "input", "output"),
+    *("requests", "repeats", "eos", "prefill", "server", "device", "probes"),
+)
+
+
+def list_cells(plan: Plan) -> str:
+    """Each line holds `key=value` words, ready to paste after `driftmatrix -m`."""
+    rows = [{k: "n/a" if k in cell.hidden else show(v) for k, v in cell.values().items()} for cell in plan.cells]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    varied = [key for key in keys if len({row.get(key) for row in rows}) > 1]
+    shared = [
+        f"{key}={rows[0][key]}" for key in _MAIN if key not in varied and (key, rows[0][key]) != ("server", "null")
+    ]
+    widths = {key: max(len(row.get(key, "")) for row in rows) for key in varied}
+    lines = [f"{plan.name}: {len(rows):,} cell{'s' * (len(rows) != 1)}, gate={plan.settings.gate}"]
+    lines += textwrap.wrap(
+        " ".join(shared),
+        100,
+        initial_indent="all:  ",
+        subsequent_indent="      ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    for number, row in enumerate(rows if varied else (), 1):
+        lines.append(
+            f"{number:>4}  " + " ".join(f"{key}={row.get(key, 'null'):<{widths[key]}}" for key in varied).rstrip()
+        )
+    return "\n".join(lines) + "\n"

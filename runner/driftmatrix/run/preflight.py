@@ -1,0 +1,45 @@
+"""The checks that need transformers, torch or a tokenizer, but no weights. They run before any cell does."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from driftmatrix.checkpoint.locate import locate
+from driftmatrix.checkpoint.shape import kv_shape
+from driftmatrix.models.support import check_device, check_supported
+from driftmatrix.models.tokenizer import Tokenizer
+from driftmatrix.plan.cell import Cell
+from driftmatrix.plan.checks import check_length
+from driftmatrix.prompts.requests import make_requests
+from driftmatrix.routes.file import open_file
+from driftmatrix.routes.producers import check_producer
+
+
+def preflight(cells: Sequence[Cell], devices: bool) -> None:
+    """Raises InputError. `devices` is false where the cells will run on other machines."""
+    find, tokenizer = cache(locate), cache(lambda *model: Tokenizer(locate(*model)))
+    for model in dict.fromkeys((cell.model, cell.model_revision) for cell in cells):
+        check_supported(find(*model))
+    if devices:
+        for key, name in dict.fromkeys(pair for cell in cells for pair in _torch_devices(cell)):
+            check_device(key, name)
+        for cell in {(c.prefill, c.prefill_backend, c.prefill_command, c.prefill_device): c for c in cells}.values():
+            check_producer(cell)
+
+    longest: dict[object, tuple[int, str]] = {}
+    # Longest first: a set that has enough text for one length has enough for every shorter one.
+    for cell in sorted(cells, key=lambda cell: -(cell.input or 0)):
+        model = (cell.model, cell.model_revision)
+        shape = kv_shape(find(*model))
+        source = cell if cell.file else (model, cell.prompts, cell.thinking, cell.requests, cell.input is None)
+        if source not in longest and cell.file:
+            longest[source] = len(open_file(cell, find(*model)).ids), cell.file
+        elif source not in longest:
+            longest[source] = max((len(r.ids), r.name) for r in make_requests(cell, tokenizer(*model), shape.vocab))
+        if cell.input is None:
+            tokens, name = longest[source]
+            check_length(cell, find(*model), tokens, f"{name} ({tokens} tokens)")
+
+
+def _torch_devices(cell: Cell) -> list[tuple[str, str]]:
+    devices = [("device", cell.device), ("reference.device", cell.reference_device)]
+    return devices + ([("prefill.device", cell.prefill_device)] if cell.prefill in ("transformers", "graph") else [])

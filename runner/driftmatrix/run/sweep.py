@@ -1,0 +1,129 @@
+"""A whole run: check, write the plan, launch the groups, and merge what they left. Imports no torch."""
+
+import os
+import shutil
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from driftmatrix.errors import InputError, describe
+from driftmatrix.paths import local
+from driftmatrix.plan.build import Plan
+from driftmatrix.plan.cell import Cell
+from driftmatrix.records import store
+from driftmatrix.records.schemas import VERSION
+from driftmatrix.records.types import PlannedCell
+from driftmatrix.run import folder, share
+from driftmatrix.run.groups import group_cells
+from driftmatrix.run.job import Job
+from driftmatrix.run.worker import Worker, WorkerLostError
+
+
+@dataclass(frozen=True)
+class Launcher:
+    launch: Callable[[Path, Sequence[Path]], None]
+    """Runs `run_job` on each job file, given the run's folder."""
+    workers: int = 1
+    in_process: bool = True
+    scheduled: bool = False
+    """Jobs run on machines that a scheduler picks."""
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> int:
+    """`finish` is called with the folder once there is an audit to show, however the run ended."""
+    planned = folder.planned_cells(plan.cells)
+    out = local(plan.settings.out) if plan.settings.out else folder.default_folder(plan.name, list(planned.values()))
+    with folder.holding(out):
+        if isinstance(found := store.read_plan(out), store.Damaged) and not store.record_paths(out):
+            raise InputError(f"out={out}: its plan.json is not a run's ({found.reason}). Choose another folder.")
+        pending = [cell for cell in plan.cells if not folder.is_finished(out, planned[cell])]
+        try:
+            if pending:
+                _check(plan, pending, launcher)
+            cells = [folder.shareable(cell) for cell in planned.values()]
+            store.write_plan(
+                out, {"schema_version": VERSION, "name": plan.name, "gate": plan.settings.gate, "cells": cells}
+            )
+            if moved := folder.make_room(out, cells, [planned[cell] for cell in pending]):
+                say(f"{moved} records of an earlier plan are kept in {out / 'set-aside'}.")
+            if done := len(planned) - len(pending):
+                say(f"Resuming {out}: {done} of {len(planned)} cells are finished, and are not run again.")
+            if pending:
+                _launch(
+                    plan,
+                    [[planned[c] for c in group] for group in group_cells(pending, launcher.workers)],
+                    out,
+                    launcher,
+                )
+        finally:
+            Worker.dismiss()
+        return finish(out)
+
+
+def _check(plan: Plan, cells: list[Cell], launcher: Launcher) -> None:
+    worker = Worker.shared(share.environment(plan.settings.threads))
+    try:
+        problem = worker.call("check", cells, not launcher.scheduled, timeout=max(plan.settings.timeout, 600))
+    except WorkerLostError as loss:
+        say(f"The checks before the run did not finish. {loss}")  # each cell will meet the cause and record it
+        return
+    if problem:
+        raise InputError(problem)
+    if not launcher.in_process:
+        Worker.dismiss()
+
+
+def _launch(plan: Plan, groups: list[list[PlannedCell]], out: Path, launcher: Launcher) -> None:
+    settings, jobs = plan.settings, out.resolve() / ".jobs"
+    slots = 0 if launcher.scheduled else min(launcher.workers, len(groups))
+    shared = (str(out.resolve()), str(Path.cwd()), settings.timeout, settings.reuse_mb, settings.threads, slots)
+    try:
+        for index, cells in enumerate(groups):
+            Job(cells, *shared, socket.gethostname(), os.getpid()).save(jobs / f"{index}.json")
+        with _progress(plan, out, jobs):
+            launcher.launch(out, [jobs / f"{index}.json" for index in range(len(groups))])
+    except KeyboardInterrupt:
+        say("Interrupted. The same command resumes.")
+    except store.StoreError as error:
+        say(f"driftmatrix: {error}")
+    except Exception as error:
+        say(f"A job failed, so some cells may be missing; the same command resumes. {describe(error)}")
+    finally:
+        shutil.rmtree(jobs, ignore_errors=True)
+
+
+@contextmanager
+def _progress(plan: Plan, out: Path, jobs: Path) -> Iterator[None]:
+    """Counts record files, which works wherever the jobs run. Touching `jobs` is the run's heartbeat."""
+    stop = threading.Event()
+
+    def finished() -> int:
+        return len(store.record_paths(out))
+
+    with tqdm(total=len(plan.cells), initial=finished(), desc=plan.name, unit="cell", smoothing=0) as bar:
+
+        def watch() -> None:
+            while not stop.wait(0.5 + len(plan.cells) / 5000):
+                with suppress(OSError):
+                    os.utime(jobs)
+                    if new := finished() - bar.n:
+                        bar.update(new)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            watcher.join()
+            bar.update(finished() - bar.n)

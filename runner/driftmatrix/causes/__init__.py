@@ -1,2 +1,75 @@
-def diagnose(case):
-    return {"name": "unexplained", "detail": "x", "also": []}
+"""Names the cause of a drift, but only once it is confirmed.
+
+Each cause is a file here with `in_cache(span)`, `in_output(case)` or both, which return a `Fit` or None.
+"""
+
+from importlib import import_module
+from types import ModuleType
+
+from driftmatrix.causes.case import Case
+from driftmatrix.causes.fit import Fit
+from driftmatrix.causes.span import Span
+from driftmatrix.judge.ratio import times
+from driftmatrix.judge.slots import SIDES
+from driftmatrix.records.types import Cause
+
+# Simplest first: where two fit, the earlier is named.
+CAUSES = (
+    "overflow",
+    "missing_slots",
+    "dtype_bits",
+    "head_order",
+    "layer_order",
+    "rope_pairing",
+    "qk_norm",
+    "rope_precision",
+    "layout",
+    "token_shift",
+    "scale",
+    "rope_theta",
+    "positions",
+    "norm_epsilon",
+    "kv_quantized",
+    "mask",
+    "prompt_ids",
+    "foreign_block",
+    "sampling",
+)
+
+
+def diagnose(case: Case) -> Cause:
+    modules = {name: import_module(f"{__name__}.{name}") for name in CAUSES}
+    span = case.span()
+    if span is None:
+        fits = _tried(modules, "in_output", case)
+    else:
+        fits = _tried(modules, "in_cache", span)
+        if not fits and span.finite:
+            # A fault in how values are stored also reaches later layers if attention read the stored values.
+            stored = {name: module for name, module in modules.items() if getattr(module, "IN_STORAGE", False)}
+            fits = _tried(stored, "in_cache", span.given_live())
+    if not fits:
+        return {"name": "unexplained", "detail": _first_sign(case, span), "also": []}
+    name, fit = next(iter(fits.items()))
+    detail = fit.detail if fit.ratio is None else f"{fit.detail}; {fit.undone} the error is {times(fit.ratio)} the floor"
+    return {"name": name, "detail": detail + (", in the decoder only" if span and span.start else ""), "also": list(fits)[1:]}
+
+
+def _tried(modules: dict[str, ModuleType], function: str, evidence: Span | Case) -> dict[str, Fit]:
+    if isinstance(evidence, Span) and not evidence.slots.off_tensors.any():
+        return {}
+    fits: dict[str, Fit] = {}
+    for name, module in modules.items():
+        if hasattr(module, function) and (fit := getattr(module, function)(evidence)):
+            fits[name] = fit
+        if name == "overflow" and isinstance(evidence, Span) and not evidence.finite:
+            break  # nothing can be fitted to a NaN
+    return fits
+
+
+def _first_sign(case: Case, span: Span | None) -> str:
+    if span and (first := span.slots.first_off()):
+        layer, side, head, position = first
+        place = f"layer {layer} {SIDES[side]}, head {head}, position {span.start + position}"
+        return f"no known cause fits; the error first leaves the floor in {place}"
+    return "no known cause fits; " + ("the cache is at the floor" if case.live.kv else "the cache would show more")

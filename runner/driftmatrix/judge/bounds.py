@@ -14,3 +14,7 @@ BOUNDS: dict[RatioName, float] = {
 
 ENOUGH = 16
 """Positions with logits that are always enough for a verdict. With fewer, the whole interval must be within bounds."""
+
+MAGNIFIED = 3.0
+"""How much wider the slot ratio's interval is at a position that magnifies rounding. One draw of the floor says
+little there, so an excess is `inconclusive` for longer before it is `drift`."""

@@ -1,14 +1,15 @@
 """The verdict on one trace."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from driftmatrix.judge import logits as logit_metrics
 from driftmatrix.judge.bounds import ENOUGH
 from driftmatrix.judge.logits import Steps
 from driftmatrix.judge.ratio import Ratio, times
-from driftmatrix.judge.slots import SIDES, Slots, in_sequence, slot_errors
+from driftmatrix.judge.slots import HUGE, SIDES, Slots, in_sequence, slot_errors
 from driftmatrix.judge.tokens import describe_edit
 from driftmatrix.kv.cache import same_bits, same_kv
 from driftmatrix.trace import Request, Trace
@@ -25,6 +26,9 @@ class Yardstick:
     logit_dtype: torch.dtype
     experts: bool = False
     """In a mixture of experts a healthy router can flip, and throw a few positions far off."""
+
+    def with_logits(self, oracle: Tensor, floor: Tensor) -> "Yardstick":
+        return replace(self, oracle=replace(self.oracle, logits=oracle), floor=replace(self.floor, logits=floor))
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def judge(request: Request, live: Trace, reference: Trace, stick: Yardstick | No
         )
     if not live.tokens:
         return Judgement("error", "Live returned no tokens.", evidence)
-    steps, slots = _steps(live, stick), _slots(live, stick)
+    steps, slots = step_errors(live, stick), _slots(live, stick)
     if place := _not_finite(live, slots):
         return Judgement("drift", f"NaN or infinity {place}.", evidence, slots=slots)
     if place := _not_finite(stick.oracle, None) or _not_finite(stick.floor, None):
@@ -117,7 +121,7 @@ def weigh(ratios: list[Ratio], steps: Steps | None, slots: Slots | None, experts
     return "noise", f"The error is of the floor's size ({times(pooled)})."
 
 
-def _steps(live: Trace, stick: Yardstick) -> Steps | None:
+def step_errors(live: Trace, stick: Yardstick) -> Steps | None:
     oracle, floor = stick.oracle.logits, stick.floor.logits
     assert oracle is not None and floor is not None
     if live.logits is not None:
@@ -137,7 +141,7 @@ def _slots(live: Trace, stick: Yardstick) -> Slots | None:
 
 
 def _not_finite(trace: Trace, slots: Slots | None) -> str | None:
-    if slots and trace.kv and slots.error.isinf().any():  # or merely too large to square, so look at the values
+    if slots and trace.kv and (slots.error >= HUGE).any():
         for part in (trace.kv, trace.decoded_kv or []):
             for layer, sides in enumerate(part):
                 for name, side in zip(SIDES, sides, strict=True):

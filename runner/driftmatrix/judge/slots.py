@@ -1,17 +1,19 @@
 """The error of a KV cache, slot by slot. A slot is one layer, K or V, head and position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.bounds import BOUNDS, MAGNIFIED
 from driftmatrix.judge.ratio import Ratio, extreme, pooled, rms, rounding, typical
 from driftmatrix.kv.cache import KV
 
 SIDES = ("K", "V")
+HUGE = 1e12
+"""Errors are cut off here, so that their squares stay finite."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Slots:
     """RMS over `head_dim`, each `[layers, 2, kv_heads, positions]`."""
 
     error: Tensor
-    """Live against the oracle; infinite where live is not finite."""
+    """Live against the oracle; `HUGE` where live is not finite."""
     floor: Tensor
     """The reference against the oracle, and never less than the dtype's own rounding."""
     size: Tensor
@@ -27,11 +29,18 @@ class Slots:
 
     @cached_property
     def by_slot(self) -> Tensor:
-        """Each slot's error over the worst floor of its head. A few positions magnify rounding, in any route."""
-        return self.error / self.floor.amax(-1, keepdim=True)
+        """Each slot's error over the worst floor of its head, since a few positions magnify rounding in any route.
+
+        No rounding leaves a slot all zero, so such a slot stands against its own floor.
+        """
+        return self.error / torch.where(self.error == self.size, self.floor, self.floor.amax(-1, keepdim=True))
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.error, self.floor, self.size
 
     def span(self, start: int, stop: int | None) -> "Slots":
-        return Slots(self.error[..., start:stop], self.floor[..., start:stop], self.size[..., start:stop])
+        return Slots(*(part[..., start:stop] for part in self.parts))
 
     def by_head(self, robust: bool = False) -> Tensor:
         return typical(self.error, robust) / typical(self.floor, robust)
@@ -41,10 +50,14 @@ class Slots:
         """The slots that are over the bound."""
         return self.by_slot > BOUNDS["slot"]
 
+    @cached_property
+    def off_heads(self) -> Tensor:
+        """`[layers, 2, kv_heads]`: where a slot, or the head as a whole, is over its bound."""
+        return self.off.any(-1) | (self.by_head() > BOUNDS["layer"])
+
     @property
     def off_tensors(self) -> Tensor:
-        """`[layers, 2]`: where a slot or a head is over its bound."""
-        return self.off.flatten(2).any(-1) | (self.by_head() > BOUNDS["layer"]).any(-1)
+        return self.off_heads.any(-1)
 
     def ratios(self, robust: bool = False) -> list[Ratio]:
         layer, side, head = _argmax(self.by_head(robust))
@@ -57,7 +70,21 @@ class Slots:
         )
         layer, side, head, position = _argmax(self.by_slot)
         where = f"in layer {layer} {SIDES[side]}, head {head}, position {position}"
-        return [worst, extreme("slot", float(self.by_slot.max()), self.error.shape[-1], where)]
+        slot = extreme("slot", float(self.by_slot.max()), self.error.shape[-1], where)
+        if self._magnified(layer, side, head, position):
+            slot = replace(slot, low=slot.low / MAGNIFIED, high=slot.high * MAGNIFIED)
+        return [worst, slot]
+
+    def _magnified(self, layer: int, side: int, head: int, position: int) -> bool:
+        """Whether the worst slot looks like rounding that the model blew up, as where an attention sink forms: past
+        the first layers, at a position or two, in most heads at once, and small beside the values themselves."""
+        slot = (layer, side, head, position)
+        return bool(
+            layer >= 2
+            and self.off.flatten(0, 2).any(0).sum() <= 2
+            and self.by_slot[layer, :, :, position].median() > 1
+            and self.error[slot] < self.size[slot] / 2
+        )
 
     def first_off(self) -> tuple[int, int, int, int] | None:
         """The first layer, side, head and position that leave the floor."""
@@ -88,11 +115,11 @@ def slot_errors(live: KV, oracle: KV, reference: KV, dtype: torch.dtype) -> Slot
         for truth, ours, theirs in zip(*layers, strict=True):
             truth = truth.to(torch.promote_types(truth.dtype, torch.float32))
             size = rms(truth)
-            error = rms(ours.to(truth.dtype) - truth).nan_to_num(nan=torch.inf, posinf=torch.inf)
+            error = rms(ours.to(truth.dtype) - truth).nan_to_num(nan=HUGE).clamp(max=HUGE)
             floor = torch.maximum(rms(theirs.to(truth.dtype) - truth), rounding(size, dtype))
             rows.append(torch.stack([error, floor, size]).float())
     return Slots(*torch.stack(rows, dim=1).unflatten(1, (-1, 2)))
 
 
-def in_sequence(parts: Sequence[Slots]) -> Slots:
-    return Slots(*(torch.cat([getattr(part, name) for part in parts], -1) for name in ("error", "floor", "size")))
+def in_sequence(spans: Sequence[Slots]) -> Slots:
+    return Slots(*(torch.cat(parts, -1) for parts in zip(*(span.parts for span in spans), strict=True)))

@@ -61,6 +61,11 @@ class Model:
         self._cache_name = "cache" if "cache" in self._takes else "past_key_values"  # renamed in transformers 5.27
 
     @property
+    def takes_positions(self) -> bool:
+        """Not so with ALiBi, which counts columns."""
+        return "position_ids" in self._takes
+
+    @property
     def pad_id(self) -> int:
         """Any token will do, since a pad is masked; this is the one that an engine would use."""
         for name in ("pad_token_id", "eos_token_id"):
@@ -97,7 +102,7 @@ class Model:
         else:
             native = Cache(layers=[_StoreLayer(cache, index) for index in range(self.config.num_hidden_layers)])
         arguments: dict[str, Any] = {self._cache_name: native, "use_cache": True}
-        if positions is not None and "position_ids" in self._takes:
+        if positions is not None and self.takes_positions:
             arguments["position_ids"] = positions.to(self.device)
         if mask is not None:
             arguments["attention_mask"] = mask.to(self.device, torch.long if mask.ndim == 2 else mask.dtype)

@@ -1,0 +1,51 @@
+"""A confirmed cause, and small tools for fitting and wording one."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Fit:
+    detail: str
+    """What was fitted."""
+    ratio: float | None = None
+    """The error that is left, over the floor."""
+    undone: str = "with that applied to the reference"
+
+
+def confirmed(ratio: float | None, detail: str, undone: str = Fit.undone) -> Fit | None:
+    return None if ratio is None else Fit(detail, ratio, undone)
+
+
+def minimise(cost: Callable[[float], float], low: float, high: float, steps: int) -> float:
+    """Golden-section search on a logarithmic scale, for a cost with one minimum."""
+    shrink, a, b = (math.sqrt(5) - 1) / 2, math.log(low), math.log(high)
+    left, right = b - shrink * (b - a), a + shrink * (b - a)
+    at_left, at_right = cost(math.exp(left)), cost(math.exp(right))
+    for _ in range(steps):
+        if at_left <= at_right:
+            b, right, at_right = right, left, at_left
+            at_left = cost(math.exp(left := b - shrink * (b - a)))
+        else:
+            a, left, at_left = left, right, at_right
+            at_right = cost(math.exp(right := a + shrink * (b - a)))
+    return math.exp((a + b) / 2)
+
+
+def roundest(value: float, cost: Callable[[float], float]) -> float:
+    """`value` with the fewest digits that fit about as well: settings are round numbers, and the data has noise."""
+    best = cost(value)
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 7))
+    return next((number for number in rounded if cost(number) <= 1.02 * best), value)
+
+
+def listed(noun: str, numbers: Iterable[int], total: int | None = None) -> str:
+    """As in "layers 0-3, 7"."""
+    values = sorted(set(numbers))
+    if len(values) == total and total > 1:
+        return f"every {noun}"
+    starts = [value for index, value in enumerate(values) if index == 0 or values[index - 1] != value - 1]
+    ends = [value for index, value in enumerate(values) if values[index + 1 : index + 2] != [value + 1]]
+    runs = [str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)]
+    return f"{noun}{'s' * (len(values) > 1)} {', '.join(runs[:6])}{', ...' * (len(runs) > 6)}"

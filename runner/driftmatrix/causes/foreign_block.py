@@ -1,0 +1,53 @@
+"""Another request's KV in one span: values that look like the model's, but have nothing to do with this prompt."""
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.fit import Fit, confirmed, listed
+from driftmatrix.causes.span import Span
+from driftmatrix.judge.ratio import rms
+
+
+def in_cache(span: Span) -> Fit | None:
+    wrong = span.slots.off.flatten(0, 2).any(0).nonzero().flatten()
+    if len(wrong) < 2 or {side for _, side in span.off} != {0, 1}:
+        return None
+    block = slice(int(wrong[0]), int(wrong[-1]) + 1)
+    if block.stop - block.start > 0.75 * len(span.ids) or span.slots.off[span.slots.off_heads][:, block].float().mean() < 0.7:
+        return None
+    layers = [tensor for tensor in span.off if tensor[0] > 0] or span.off  # equal tokens are equal in layer 0
+    measures = torch.stack([_likeness(span, *tensor, block) for tensor in layers])
+    strangeness, kinship = measures[[side == 0 for _, side in layers]][:, 0].mean(), measures[:, 1].median()
+    if not (strangeness < 1 and kinship < 0.5 and measures[:, 2].median() < 0.5):
+        return None
+
+    def restored(layer: int, side: int) -> Tensor:
+        live, truth = span.pair(layer, side)
+        return torch.cat([live[:, : block.start], truth[:, block], live[:, block.stop :]], dim=1)
+
+    positions = listed("position", span.positions[block].tolist())
+    detail = f"{positions} hold plausible values unrelated to this prompt, in {span.where()}"
+    return confirmed(span.undone(restored), detail, "outside them")
+
+
+def _likeness(span: Span, layer: int, side: int, block: slice) -> Tensor:
+    """How the block's values differ from the model's own, in three ways that are each small for a foreign block.
+
+    Strangeness: how far its channels' sizes are from the model's, over how far flat noise would be.
+    Kinship: how much of its variation from token to token follows the true values, or a single one.
+    Size: how far its overall size is from the model's, in natural logarithms.
+    """
+    live, truth = (tensor[span.slots.off_heads[layer, side]] for tensor in span.pair(layer, side))
+    skip = slice(max(block.start, 1 - span.start), block.stop)  # the first token is unlike all others
+    ours, theirs = live[:, skip], truth[:, skip]
+
+    def profile(values: Tensor) -> Tensor:
+        """Log size of each RoPE pair, which no position changes."""
+        return rms(values.unflatten(2, (2, -1)).permute(0, 3, 1, 2).flatten(2)).clamp(min=1e-30).log()
+
+    usual, found = profile(truth[:, 1:]), profile(ours)
+    scatter = (ours.shape[1] ** -0.5) * 0.6
+    strangeness = rms((found - usual).flatten()) / (0.8 * usual.std() + scatter)
+    a, b = ((values - values.mean(1, keepdim=True)).flatten() for values in (ours, theirs))
+    kinship = torch.cosine_similarity(a, b, dim=0).abs() if a.norm() > 0.2 * b.norm() or ours.shape[1] == 1 else torch.ones(())
+    return torch.stack([strangeness.float(), kinship.float(), (found - usual).mean().abs().float()])

@@ -1,0 +1,69 @@
+"""KV stored in 8 bits or fewer: the values lie on a coarse grid, each at the point nearest to the true one."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.fit import Fit, confirmed
+from driftmatrix.causes.span import Span
+from driftmatrix.judge.ratio import rms
+
+IN_STORAGE = True
+
+_Snap = Callable[[Tensor, Tensor], Tensor | None]
+"""From live's values and others, to the others on live's grid; None if live has no such grid."""
+
+
+def in_cache(span: Span) -> Fit | None:
+    for name, snap in _grids(span.oracle.kv[0][0].shape[2]):
+        if (ratio := span.undone(partial(_unrounded, span, snap))) is not None:
+            return confirmed(ratio, f"values lie on {name} in {span.where()}", "but for that rounding")
+    return None
+
+
+def _unrounded(span: Span, snap: _Snap, layer: int, side: int) -> Tensor:
+    """The truth, plus whatever part of live's error is more than the nearest point of the grid has."""
+    live, truth = span.pair(layer, side)
+    nearest = snap(live, truth)
+    return live if nearest is None else truth + ((live - truth).abs() - (nearest - truth).abs()).clamp(min=0)
+
+
+def _grids(dim: int) -> Iterator[tuple[str, _Snap]]:
+    yield "a grid of at most 256 values a head, as FP8 or INT8 with a fixed scale gives,", _fixed
+    groups = {"token and head": dim, "channel": 0, "token": -1} | {f"{n} values": n for n in (32, 16) if n < dim and dim % n == 0}
+    for group, size in groups.items():
+        for name in ("INT8", "UINT8", "FP8", "INT4", "UINT4"):
+            yield f"an {name} grid with a scale for each {group}".replace("an U", "a U"), partial(_scaled, name, size)
+
+
+def _fixed(live: Tensor, other: Tensor) -> Tensor | None:
+    heads = []
+    for ours, theirs in zip(live, other, strict=True):
+        grid = ours.unique()
+        if not 8 <= len(grid) <= min(256, len(theirs.bfloat16().unique()) / 1.5):
+            heads.append(ours * torch.nan)
+            continue
+        heads.append(grid[torch.bucketize(theirs.contiguous(), (grid[1:] + grid[:-1]) / 2)])
+    snapped = torch.stack(heads)
+    return torch.where(snapped.isnan(), other, snapped)
+
+
+def _scaled(name: str, size: int, live: Tensor, other: Tensor) -> Tensor | None:
+    """A scale that follows the data is read back from live's own extremes in each group."""
+    axes = {0: (1,), -1: (0, 2)}.get(size, (3,))
+    ours, theirs = (x.unflatten(2, (-1, size)) if size > 0 else x for x in (live, other))
+    levels = {"INT8": 127, "UINT8": 255, "FP8": 448, "INT4": 7, "UINT4": 15}[name]
+    zero = ours.amin(axes, keepdim=True) if name[0] == "U" else torch.zeros(())
+    step = ((ours - zero).abs().amax(axes, keepdim=True) / levels).clamp(min=1e-30)
+
+    def snapped(values: Tensor) -> Tensor:
+        units = ((values - zero) / step).clamp(-levels, levels)
+        return (units.to(torch.float8_e4m3fn).to(units.dtype) if name == "FP8" else units.round()) * step + zero
+
+    nearest = snapped(theirs)
+    # Storing the grid in BF16 blurs it, but live must still be far closer to it than values that never met it.
+    if rms((snapped(ours) - ours).flatten()) > 0.6 * rms((nearest - theirs).flatten()):
+        return None
+    return nearest.reshape(live.shape)

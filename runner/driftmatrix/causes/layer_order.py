@@ -1,0 +1,19 @@
+"""Layers paired wrongly: a layer matches another layer."""
+
+import torch
+
+from driftmatrix.causes.fit import Fit, confirmed
+from driftmatrix.causes.span import Span
+from driftmatrix.kv.cache import KV
+
+
+def in_cache(span: Span) -> Fit | None:
+    def sketch(kv: KV) -> torch.Tensor:
+        """`[2, layers, values]`: the last few positions are enough to tell layers apart."""
+        return torch.stack([torch.stack([side[:, -8:].double().flatten() for side in layer]) for layer in kv], dim=1)
+
+    source = torch.cdist(sketch(span.live), sketch(span.oracle.kv)).argmin(-1).tolist()
+    moved = list(dict.fromkeys(f"layer {layer} holds layer {source[side][layer]}" for layer, side in span.off))
+    more = f", and {len(moved) - 3} more" * (len(moved) > 3)
+    ratio = span.applied(lambda kv, layer, side: kv[source[side][layer]][side])
+    return confirmed(ratio, ", ".join(moved[:3]) + more, "in that order")

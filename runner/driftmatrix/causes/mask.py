@@ -1,0 +1,90 @@
+"""Attention saw the wrong tokens: layer 0's K and V are right, and the next layer's are not."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.fit import Fit, confirmed, minimise
+from driftmatrix.causes.span import Span
+from driftmatrix.kv import cache as kv_cache
+from driftmatrix.models.alteration import Alteration, window_of
+
+
+@dataclass(frozen=True)
+class _Guess:
+    detail: str
+    alteration: Alteration
+    pads: tuple[int, ...] = ()
+
+
+def in_cache(span: Span) -> Fit | None:
+    layer = span.off[0][0]
+    spreads = len({layer for layer, _ in span.off}) > 1 or layer == len(span.live) - 1
+    if layer not in (1, 2) or not spreads:
+        return None
+    live = torch.stack([span.pair(layer, side)[0] for side in (0, 1)])
+
+    def cost(guess: _Guess) -> float:
+        found = span.computed(span.oracle, guess.alteration, (*guess.pads, *span.ids), layer + 1)[layer]
+        return float((live - torch.stack(found)[:, :, len(guess.pads) :]).norm().nan_to_num(torch.inf))
+
+    for guess in _guesses(span, layer, cost):
+        if cost(guess) < 0.7 * float((live - torch.stack(span.oracle.kv[layer])).norm()):
+            skip = len(guess.pads)
+            ratio = span.rerun(guess.alteration, (*guess.pads, *span.ids), lambda kv, skip=skip: kv_cache.span(kv, skip, None))  # type: ignore[misc]
+            if ratio is not None:
+                return confirmed(ratio, guess.detail, "with that mask")
+    return None
+
+
+def _seeing(detail: str, visible: Callable[[Tensor, Tensor], Tensor]) -> _Guess:
+    return _Guess(detail, Alteration(visible=visible))
+
+
+def _window(size: int) -> _Guess:
+    return _seeing(f"attention had a window of {size} tokens", lambda q, k: (k <= q) & (q - k < size))
+
+
+def _blind(size: int) -> _Guess:
+    return _seeing(f"pieces of {size} did not see earlier pieces", lambda q, k: (k <= q) & (k // size == q // size))
+
+
+def _open(size: int) -> _Guess:
+    return _seeing(f"there was no causal mask inside pieces of {size}", lambda q, k: k // size <= q // size)
+
+
+def _pads(count: int, token: int, position: int) -> _Guess:
+    def positions(columns: Tensor) -> Tensor:
+        return torch.where(columns < count, position, columns - count)
+
+    return _Guess(f"{count} pads on the left were visible", Alteration(positions=positions), (token,) * count)
+
+
+def _best(guess: Callable[[int], _Guess], cost: Callable[[_Guess], float], most: int) -> _Guess:
+    at = cache(lambda size: cost(guess(size)))
+    near = round(minimise(lambda size: at(round(size)), 0.6, most + 0.4, most.bit_length() + 6))
+    return guess(min(range(max(1, near - 2), near + 3), key=at))
+
+
+def _guesses(span: Span, layer: int, cost: Callable[[_Guess], float]) -> Iterator[_Guess]:
+    """Sizes come from where the error starts and stops, or from a search. The cheap guesses go first."""
+    by_position = (span.slots.error[layer] / span.slots.floor[layer]).mean((0, 1))
+    first, end = span.start + int((by_position > 3).int().argmax()), span.start + len(span.ids)
+    if first == 0:  # the first token saw something other than itself
+        yield _seeing("there was no causal mask", lambda q, k: (q >= 0) & (k >= 0))
+        yield _seeing("each token also saw the next", lambda q, k: k <= q + 1)
+        right = (by_position < 3).nonzero().flatten()  # the last token of a piece has nothing more to see
+        yield from (_open(int(last) + 1) for last in right[:3])
+        for token in dict.fromkeys([span.oracle.model.pad_id, 0]):
+            for position in (0, 1):
+                yield _best(lambda count, t=token, p=position: _pads(count, t, p), cost, max(512, end))  # type: ignore[misc]
+        return
+    yield from (guess(size) for size in (first, first - 1) for guess in (_window, _blind) if size)
+    yield _seeing("no token saw itself", lambda q, k: (k < q) | (q + k == 0))
+    if own := window_of(span.oracle.model):
+        yield _seeing(f"the model's window of {own} was not applied", lambda q, k: k <= q)
+        yield from (_window(size) for size in (own - 1, own + 1) if size)
+    yield _best(_window, cost, end)

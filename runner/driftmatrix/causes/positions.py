@@ -1,0 +1,54 @@
+"""Tokens at other positions than their own: restarted in each piece, counting pads, or off in decode."""
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.angles import retuned, suspect_rope
+from driftmatrix.causes.fit import Fit, confirmed
+from driftmatrix.causes.span import Span
+from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.ratio import rms
+from driftmatrix.models.alteration import Alteration, rope_of
+
+
+def in_cache(span: Span) -> Fit | None:
+    rope = suspect_rope(span)
+    if span.off[0][0] or (rope is None and rope_of(span.oracle.model)):
+        return None
+    fitted = _fitted(span, learned=rope is None)
+    if fitted is None:
+        return None
+    ratio = None
+    if rope:
+        ratio = span.applied(retuned(span, rope, lambda _true: fitted[:, None] * rope.frequencies.double()))
+    if ratio is None:
+        ratio = span.rerun(Alteration(positions=lambda _true: fitted[None]))
+    offsets = fitted - span.positions
+    jumps = torch.diff(offsets, prepend=torch.zeros(1, dtype=offsets.dtype)).nonzero().flatten().tolist()
+    said = ", ".join(f"token {span.start + jump} has position {int(fitted[jump])}" for jump in jumps[:3])
+    return confirmed(ratio, f"{said}{', ...' * (len(jumps) > 3)}, counting on from there", "at those positions")
+
+
+def _fitted(span: Span, learned: bool) -> Tensor | None:
+    """Finds the first token that is wrong in layer 0, the position that makes it right, counts on, and repeats."""
+    live = torch.stack([span.pair(0, side)[0] for side in (0, 1)]).permute(2, 0, 1, 3)
+    reach = BOUNDS["slot"] * span.slots.floor[0].amax(-1)
+    end = span.start + len(span.ids)
+    limit = getattr(span.oracle.model.config, "max_position_embeddings", None) or end
+    # Learned positions end with their table; RoPE goes on both ways.
+    options = torch.arange(limit) if learned else torch.arange(-end, end + min(limit, 16384))
+    fitted = span.positions
+    for _ in range(min(256, max(32, len(span.ids) // 4))):
+        wrong = (rms(span.first_layer(span.ids, fitted) - live) > reach).flatten(1).any(1).nonzero()
+        if not len(wrong):
+            return fitted
+        index = int(wrong[0])
+        for nearby in (options[(options > -64) & (options < end + 256)], options):
+            errors = (rms(span.first_layer([span.ids[index]] * len(nearby), nearby) - live[index]) / reach).flatten(1).amax(1)
+            if errors.min() <= 1:
+                break
+        else:
+            return None
+        counted = nearby[errors.argmin()] + torch.arange(len(fitted) - index)
+        fitted = torch.cat([fitted[:index], counted.clamp(max=int(options[-1]))])
+    return None

@@ -1,0 +1,66 @@
+"""RoPE on adjacent dimensions where the model pairs a head's halves, or K stored in the other order."""
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.angles import first_layer_fits, suspect_rope, true_angles, turned
+from driftmatrix.causes.case import Case
+from driftmatrix.causes.fit import Fit, confirmed
+from driftmatrix.causes.span import Span
+from driftmatrix.kv.cache import KV, mapped
+from driftmatrix.models.alteration import Alteration, Rope, rope_of
+
+_ADJACENT = "RoPE turned adjacent dimensions, where the model pairs a head's halves"
+_REORDERED = "Q and K were put in the other pairing's order before RoPE"
+
+
+def _orders(rope: Rope, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """No change; adjacent pairs into halves; and halves into adjacent pairs."""
+    same, pairs = torch.arange(dim), len(rope.frequencies)
+    into_halves = torch.cat([same[: 2 * pairs : 2], same[1 : 2 * pairs : 2], same[2 * pairs :]])
+    return same, into_halves, into_halves.argsort()
+
+
+def in_cache(span: Span) -> Fit | None:
+    if not (rope := suspect_rope(span)):
+        return None
+    same, into_halves, into_adjacent = _orders(rope, span.live[0][0].shape[2])
+    for detail, before, after in (
+        ("K is stored with adjacent pairs; for a dump, declare kv.rope=adjacent", same, into_adjacent),
+        ("K was reordered from adjacent pairs, though it had halves", same, into_halves),
+        (_ADJACENT, into_halves, into_adjacent),
+        (_ADJACENT, into_halves, same),
+        (_REORDERED, into_adjacent, same),
+        (_REORDERED, into_adjacent, into_halves),
+    ):
+        if (ratio := _tried(span, rope, before, after)) is not None:
+            return confirmed(ratio, detail, "with that pairing")
+    return None
+
+
+def _tried(span: Span, rope: Rope, before: Tensor, after: Tensor) -> float | None:
+    """`before` reorders K ahead of RoPE, and `after` behind it."""
+    angles = true_angles(span, rope)
+
+    def change(kv: KV, layer: int, side: int) -> Tensor:
+        tensor = kv[layer][side]
+        return tensor if side else turned(turned(tensor.double(), -angles)[..., before], angles)[..., after].to(tensor.dtype)
+
+    def stored(kv: KV) -> KV:
+        return mapped(kv, lambda _layer, side, tensor: tensor if side else tensor[..., after])
+
+    if not first_layer_fits(span, change):
+        return None
+    ratio = span.applied(change)
+    return span.rerun(Alteration(order=before), after=stored) if ratio is None else ratio
+
+
+def in_output(case: Case) -> Fit | None:
+    rope = rope_of(case.oracle)
+    if rope is None or not case.stick.oracle.kv:
+        return None
+    _, into_halves, into_adjacent = _orders(rope, case.stick.oracle.kv[0][0].shape[2])
+    for detail, order in ((_ADJACENT, into_halves), (_REORDERED, into_adjacent)):
+        if fit := confirmed(case.rerun(Alteration(order=order)), detail, "with that pairing"):
+            return fit
+    return None

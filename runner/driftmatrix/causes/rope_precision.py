@@ -1,0 +1,28 @@
+"""RoPE's frequencies, positions or angles rounded to 16 bits."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.angles import Angles, suspect_rope, try_angles
+from driftmatrix.causes.fit import Fit, confirmed
+from driftmatrix.causes.span import Span
+
+
+def in_cache(span: Span) -> Fit | None:
+    if rope := suspect_rope(span):
+        for name, dtype in (("BF16", torch.bfloat16), ("FP16", torch.float16)):
+            for what, angles in _roundings(rope.frequencies.float(), dtype):
+                if (ratio := try_angles(span, rope, angles)) is not None:
+                    return confirmed(ratio, f"RoPE's {what} were rounded to {name}", "with that rounding")
+    return None
+
+
+def _roundings(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[str, Angles]]:
+    coarse = table.to(dtype)
+    yield "frequencies", lambda positions: positions[..., None] * coarse.double()
+    yield "angles", lambda positions: (positions[..., None] * table).to(dtype)
+    yield "positions", lambda positions: positions[..., None].to(dtype) * table.double()
+    yield "frequencies and angles", lambda positions: (positions[..., None] * coarse.float()).to(dtype)
+    yield "frequencies, positions and angles", lambda positions: positions[..., None].to(dtype) * coarse

@@ -1,0 +1,71 @@
+"""Another RoPE base or scaling: the angle's error grows with position, at a rate that fits another table."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.angles import as_points, suspect_rope, try_angles, turned
+from driftmatrix.causes.fit import Fit, confirmed, minimise, roundest
+from driftmatrix.causes.span import Span
+from driftmatrix.models.alteration import Rope
+
+
+def in_cache(span: Span) -> Fit | None:
+    rope = suspect_rope(span)
+    if rope is None or len(span.ids) < 2:
+        return None
+    for (detail, undone, table), gain in product(_tables(span, rope), dict.fromkeys([rope.gain, 1.0])):
+        ratio = try_angles(span, rope, lambda positions, table=table: positions[..., None] * table, gain)  # type: ignore[misc]
+        if ratio is not None:
+            return confirmed(ratio, detail + ", without the model's attention factor" * (gain != rope.gain), undone)
+    return None
+
+
+def _measured(span: Span, rope: Rope) -> tuple[Tensor, Tensor]:
+    """The frequency that each pair of live's K turns at, and how much each estimate counts."""
+    live, truth = (as_points(key, len(rope.frequencies)) for key in span.pair(*span.off[0]))
+    apart = (live * truth.conj()).sum(0)
+    weight, positions = apart.abs(), span.positions[:, None].double()
+    extra = (apart[1:] * apart[:-1].conj()).sum(0).angle()  # rough, but no turn is lost between neighbours
+
+    def left() -> Tensor:
+        return apart * torch.polar(torch.ones_like(weight), -positions * extra)
+
+    centred = positions - (weight * positions).sum(0) / weight.sum(0)
+    for lever, phase in [(centred, True)] * 2 + [(positions, False)] * 2:  # the slope alone, then through zero
+        residual = (left() * left().sum(0).conj() if phase else left()).angle()
+        extra = extra + ((weight * lever * residual).sum(0) / (weight * lever**2).sum(0)).nan_to_num()
+    return rope.frequencies.double() + extra, (weight * positions**2).sum(0)
+
+
+def _tables(span: Span, rope: Rope) -> Iterator[tuple[str, str, Tensor]]:
+    """Candidates, the simplest first."""
+    measured, weight = _measured(span, rope)
+    exponents = -torch.arange(len(measured)).double() / len(measured)
+    own = rope.frequencies.double()
+    scaling = own / rope.base**exponents
+    scaled = bool((scaling - 1).abs().max() > 1e-4)
+    live, truth = span.pair(*span.off[0])
+
+    def misfit(table: Tensor) -> float:
+        return float((weight * (table - measured) ** 2).sum())
+
+    def fitted(table: Callable[[float], Tensor], value: float) -> float:
+        return roundest(value, lambda x: float((live - turned(truth, span.positions[:, None] * (table(x) - own))).norm()))
+
+    def base_for(shape: Tensor | float) -> float:
+        best = minimise(lambda base: misfit(base**exponents * shape), 2, 1e10, 60)
+        return fitted(lambda base: base**exponents * shape, best)
+
+    has = f"the model has {rope.base:,.0f}"
+    if scaled:
+        yield "K fits the model's base without its RoPE scaling", "with that table", rope.base**exponents
+        base = base_for(scaling)
+        yield f"K fits base {base:,.0f}, {has}", "with that base", base**exponents * scaling
+    base = base_for(1.0)
+    yield f"K fits base {base:,.0f}{' without scaling' * scaled}, {has}", "with that base", base**exponents
+    factor = fitted(lambda x: rope.base**exponents / x, minimise(lambda x: misfit(rope.base**exponents / x), 1, 1e3, 50))
+    if 1 < factor < 999:  # at the limits, RoPE was applied twice or not at all, which is no scaling
+        yield f"K fits linear RoPE scaling by {factor:g}", "with that scaling", rope.base**exponents / factor

@@ -1,0 +1,43 @@
+"""The cache moved along the tokens: a position matches another position."""
+
+import torch
+from torch import Tensor
+
+from driftmatrix.causes.fit import Fit, confirmed, listed
+from driftmatrix.causes.span import Span
+from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.kv.cache import KV
+
+
+def in_cache(span: Span) -> Fit | None:
+    layer = span.off[-1][0]  # in a late layer, even equal tokens differ
+    heads = span.slots.off_heads[layer]
+    live, truth = (torch.stack(sides)[heads].transpose(0, 1).flatten(1) for sides in zip(span.pair(layer, 0), span.pair(layer, 1), strict=True))
+    worst = span.slots.floor[layer][heads].amax(-1)
+    reach = BOUNDS["slot"] * (worst.square().mean() * live.shape[1]).sqrt()
+
+    def matches(source: Tensor) -> Tensor:
+        close: Tensor = (live - truth[source.clamp(0, len(truth) - 1)]).norm(dim=1) < reach
+        return close & (source >= 0) & (source < len(truth))
+
+    here = torch.arange(len(live))
+    nearest = torch.cat([torch.cdist(rows, truth).argmin(1) for rows in live.split(512)])
+    moved = matches(nearest) & ~matches(here)
+    if not moved.any():
+        return None
+    shift = int((here - nearest)[moved].mode().values)
+    shifted = matches(here - shift) & (live - truth[(here - shift) % len(truth)]).norm(dim=1).lt((live - truth).norm(dim=1))
+    source = torch.where(shifted, here - shift, nearest)
+    known = matches(source)
+    # A shift leaves as many positions without a source as it is long. Whatever fills them is not judged.
+    if (~known).sum() > min(abs(shift), int(moved.sum())):
+        return None
+
+    def change(kv: KV, layer: int, side: int) -> Tensor:
+        return torch.where(known[:, None], kv[layer][side][:, source], span.pair(layer, side)[0])
+
+    way = f"{abs(shift)} {'later' if shift > 0 else 'earlier'}"
+    count = int((moved & ~shifted).sum())
+    others = f", and {count} more moved otherwise" * bool(count)
+    positions = listed("position", span.positions[shifted].tolist())
+    return confirmed(span.applied(change), f"values sit {way} than they should at {positions}{others}, in {span.where()}", "with that shift")

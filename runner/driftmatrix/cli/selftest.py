@@ -1,0 +1,67 @@
+"""`driftmatrix selftest`."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from driftmatrix.audit.formats import write_audit
+from driftmatrix.audit.merge import load_audit
+from driftmatrix.checkpoint.locate import locate
+from driftmatrix.cli.invocation import read_invocation
+from driftmatrix.cli.output import show
+from driftmatrix.cli.planning import plan_alone
+from driftmatrix.errors import InputError, RouteError
+from driftmatrix.paths import local
+from driftmatrix.plan.keys import KEYS
+from driftmatrix.plan.kinds import choice, several, whole
+from driftmatrix.records import store
+from driftmatrix.records.provenance import scrubbed
+from driftmatrix.run.folder import default_folder, holding
+from driftmatrix.run.preflight import preflight
+from driftmatrix.run.session import Session
+from driftmatrix.selftest.faults import KINDS
+from driftmatrix.selftest.running import run_trials
+from driftmatrix.selftest.score import passed, report
+from driftmatrix.selftest.trials import design
+from driftmatrix.verdict import FAILS, HOLDS, UNCHECKED
+
+_OWN = {"healthy": whole(0), "faults": whole(0), "seed": whole(0, 2**32), "kinds": several(choice(list(KINDS)))}
+_SHARED = ("model", "model.revision", "precision", "prompts", "input", "output", "requests", "probes", "out", "reuse_mb")
+_DEVICES = ("device", "prefill.device", "reference.device")
+_DEFAULTS = {"healthy": 24, "faults": 19, "seed": 0, "kinds": tuple(KINDS), "prompts": "holdout", "input": 96, "output": 16, "probes": ()}
+
+
+def selftest(words: Sequence[str]) -> int:
+    invocation = read_invocation(words, {key: KEYS[key] for key in (*_SHARED, *_DEVICES)} | _OWN)
+    if invocation.names or invocation.shows:
+        raise InputError(f"{[*invocation.names, *invocation.shows][0]}: selftest takes only key=value.")
+    for key, values in invocation.shell.items():
+        if len(values) > 1:
+            raise InputError(f"{key} has several values, and selftest takes one. A list goes in brackets.")
+    given = {**{key: [value] for key, value in _DEFAULTS.items()}, **invocation.shell}
+    healthy, faults, seed, kinds = (given.pop(key)[0] for key in _OWN)
+    if not healthy + faults:
+        raise InputError("healthy=0 and faults=0 leave nothing to run. Raise one.")
+    if given["prompts"][0] in ("plain", "holdout"):
+        given.setdefault("requests", [8])
+    plan = plan_alone(replace(invocation, shell=given), None)
+    cell, settings = plan.cells[0], plan.settings
+    preflight([cell], devices=True)
+    out = local(settings.out) if settings.out else default_folder("selftest")
+    with holding(out):
+        if store.record_paths(out):
+            raise InputError(f"out={out} already holds a run, and a self-test does not resume. Choose another folder.")
+        session = Session.of(locate(cell.model, cell.model_revision), out, settings.reuse_mb)
+        try:
+            drawn = design(cell, session, healthy, faults, kinds, seed)
+            results = list(run_trials(drawn.trials, session, scrubbed(shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith("out="))]))))
+        except RouteError as error:
+            print(f"driftmatrix: {error}", file=sys.stderr)
+            return UNCHECKED
+        text = report(results, cell.precision, drawn.impossible)
+        show(text)
+        store.write_text(out / "selftest.txt", text)
+        write_audit(load_audit([out]), out)
+    print(f"Every run's evidence is in {out / 'audit.html'}.", file=sys.stderr)
+    return HOLDS if passed(results) else FAILS

@@ -1,0 +1,75 @@
+"""The real live route, with a fault in it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from driftmatrix.kv.cache import KV
+from driftmatrix.models.alteration import Alteration, Altered
+from driftmatrix.models.model import Model
+from driftmatrix.routes.decoder import Decoder
+from driftmatrix.routes.live import LiveRoute
+from driftmatrix.routes.producers import Producer
+from driftmatrix.routes.producers.transformers import TransformersProducer
+from driftmatrix.trace import Prefilled, Request
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Any part may be left out."""
+
+    label: str = "healthy"
+    ids: Callable[[Sequence[int]], Sequence[int]] = lambda ids: ids
+    """Edits the prompt on its way in."""
+    producer: Alteration | None = None
+    cache: Callable[[KV, Producer], KV] | None = None
+    """Edits the cache on its way out. That is before the readback, which would otherwise catch every edit."""
+    decoder: Alteration | None = None
+    choose: Callable[[Tensor, Sequence[int]], int] | None = None
+    """From logits and all tokens so far."""
+
+
+@dataclass(frozen=True)
+class _Producer:
+    inner: Producer
+    fault: Fault
+
+    @property
+    def precision(self) -> str:
+        return self.inner.precision
+
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> list[Prefilled]:
+        results, edit = self.inner.prefill([self.fault.ids(ids) for ids in prompts]), self.fault.cache
+        return [replace(result, kv=list(edit(result.kv, self.inner))) for result in results] if edit else results
+
+
+class _Decoder(Decoder):
+    rule: Callable[[Tensor, Sequence[int]], int]
+
+    def choose(self, logits: Tensor, request: Request, tokens: list[int]) -> int:
+        return self.rule(logits, [*request.ids, *tokens])
+
+
+@dataclass(frozen=True)
+class PlantedRoute(LiveRoute):
+    fault: Fault
+
+    def producer(self) -> Producer:
+        inner = super().producer()
+        if self.fault.producer:
+            assert isinstance(inner, TransformersProducer)
+            inner = replace(inner, model=Altered(inner.model, self.fault.producer))
+        return _Producer(inner, self.fault)
+
+    def decoder_model(self) -> Model:
+        model = super().decoder_model()
+        return Altered(model, self.fault.decoder) if self.fault.decoder else model
+
+    def decoder(self, requests: Sequence[Request], direct: bool = False) -> Decoder:
+        plain = super().decoder(requests, direct)
+        if self.fault.choose is None:
+            return plain
+        decoder = _Decoder(plain.model, plain.lanes)
+        decoder.rule = self.fault.choose
+        return decoder

@@ -1,0 +1,72 @@
+"""Runs the trials. The judge gets a route's traces, as in any cell, and never the fault."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from driftmatrix.errors import RouteError
+from driftmatrix.plan.cell import digest
+from driftmatrix.records import store
+from driftmatrix.records.schemas import VERSION
+from driftmatrix.records.types import PlannedCell, RequestRecord
+from driftmatrix.run.cell import audit_route
+from driftmatrix.run.examine import Examined
+from driftmatrix.run.session import Session
+from driftmatrix.selftest.planted import PlantedRoute
+from driftmatrix.selftest.rivals import RIVALS
+from driftmatrix.selftest.trials import Trial, in_fp32
+
+
+@dataclass(frozen=True)
+class Result:
+    """One request."""
+
+    kind: str | None
+    label: str
+    record: RequestRecord
+    alarms: dict[str, bool]
+    """Of the rival rules."""
+    retry: RequestRecord | None = None
+    """A fault that was not found, tried again in FP32."""
+    under_floor: bool = False
+    """Its whole effect, seen in FP32, is no larger than this precision's rounding."""
+
+
+def run_trials(trials: list[Trial], session: Session, command: str) -> Iterator[Result]:
+    out = session.workshop.out
+    planned = [_planned(number, trial) for number, trial in enumerate(trials)]
+    store.write_plan(out, {"schema_version": VERSION, "name": "selftest", "gate": "noise", "cells": planned})
+    for number, trial in enumerate(tqdm(trials, desc="selftest", unit="run", smoothing=0)):
+        for record, examined in _audited(planned[number], trial, session, out, command):
+            alarms = {name: rule(examined.subject.live, examined.subject.free) for name, rule in RIVALS.items()}
+            result = Result(trial.kind, trial.fault.label, record, alarms)
+            if trial.kind and record["verdict"] != "drift" and trial.cell.precision != "fp32":
+                wider = in_fp32(trial)
+                ((retry, again),) = _audited(_planned(number, wider), wider, session, out, command)
+                result = replace(result, retry=retry, under_floor=_under_floor(again, examined))
+            yield result
+
+
+def _planned(number: int, trial: Trial) -> PlannedCell:
+    values = {**trial.cell.values(), "planted": f"{trial.kind}: {trial.fault.label}" if trial.kind else trial.fault.label}
+    return {"id": digest([number, values]), "fingerprint": "", "cell": values}
+
+
+def _audited(planned: PlannedCell, trial: Trial, session: Session, out: Path, command: str) -> list[tuple[RequestRecord, Examined]]:
+    examined: list[Examined] = []
+    route = PlantedRoute(trial.cell, session.workshop, trial.fault)
+    record = audit_route(planned, session, route, trial.requests, examined.append)
+    store.write_record(out, {**record, "rerun": command})
+    if len(examined) < len(trial.requests):
+        raise RouteError(f"the run with {trial.fault.label} failed: {record['finding']}")
+    return list(zip(record["requests"], examined, strict=True))
+
+
+def _under_floor(wide: Examined, coarse: Examined) -> bool:
+    """Compares the error in FP32, which is the fault alone, with the worst of the coarse floor in each head."""
+    effect, floor = wide.judgement.slots, coarse.judgement.slots
+    if effect is None or floor is None:
+        return False
+    return bool((effect.error.amax(-1) <= floor.floor.amax(-1)).all())

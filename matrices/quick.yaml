@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=matrix.schema.json
-# A first look: the reference's own computation, then three healthy routes that round differently.
+# A first look: the reference's own computation, then three healthy routes that may round differently.
 set: {output: 24}
 include:
   - {}
-  - {width: 48, padding: left}
-  - {batch: 3, concurrency: 3}
+  - {width: 48}
+  - {concurrency: 3}
   - {prefill.precision: fp32}

@@ -25,10 +25,10 @@ CAUSES = (
     "rope_precision",
     "layout",
     "token_shift",
+    "norm_epsilon",
     "scale",
     "rope_theta",
     "positions",
-    "norm_epsilon",
     "kv_quantized",
     "mask",
     "prompt_ids",
@@ -51,8 +51,14 @@ def diagnose(case: Case) -> Cause:
     if not fits:
         return {"name": "unexplained", "detail": _first_sign(case, span), "also": []}
     name, fit = next(iter(fits.items()))
-    detail = fit.detail if fit.ratio is None else f"{fit.detail}; {fit.undone} the error is {times(fit.ratio)} the floor"
-    return {"name": name, "detail": detail + (", in the decoder only" if span and span.start else ""), "also": list(fits)[1:]}
+    detail = (
+        fit.detail if fit.ratio is None else f"{fit.detail}; {fit.undone} the error is {times(fit.ratio)} the floor"
+    )
+    return {
+        "name": name,
+        "detail": detail + (", in the decoder only" if span and span.start else ""),
+        "also": list(fits)[1:],
+    }
 
 
 def _tried(modules: dict[str, ModuleType], function: str, evidence: Span | Case) -> dict[str, Fit]:

@@ -45,7 +45,9 @@ def first_layer_fits(span: Span, change: Change) -> bool:
     def changed(kv: KV) -> KV:
         return [(change(kv, layer, 0), kv[layer][1])]
 
-    return not slot_errors([span.live[layer]], changed(span.oracle.kv), changed(span.floor.kv), span.dtype).off_tensors.any()
+    return not slot_errors(
+        [span.live[layer]], changed(span.oracle.kv), changed(span.floor.kv), span.dtype
+    ).off_tensors.any()
 
 
 def try_angles(span: Span, rope: Rope, angles: Angles, gain: float | None = None) -> float | None:

@@ -34,7 +34,11 @@ class Case:
         spans = [Span(self.request.ids, 0, held, *sides, self.stick.kv_dtype, self.scratch)]
         if live.tokens and live.decoded_kv and oracle.decoded_kv and floor.decoded_kv:
             sides = Side(self.oracle, oracle.decoded_kv, oracle.kv), Side(self.floor, floor.decoded_kv, floor.kv)
-            spans.append(Span(live.tokens[:-1], len(self.request.ids), live.decoded_kv, *sides, self.stick.kv_dtype, self.scratch))
+            spans.append(
+                Span(
+                    live.tokens[:-1], len(self.request.ids), live.decoded_kv, *sides, self.stick.kv_dtype, self.scratch
+                )
+            )
         # A span that is only just over a bound is no lead, if the other is clearly over.
         clear = (span for span in spans if any(ratio.beyond for ratio in span.slots.ratios()))
         measured = {ratio.name for ratio in self.judgement.ratios if ratio.beyond}

@@ -13,7 +13,10 @@ def in_cache(span: Span) -> Fit | None:
     if len(wrong) < 2 or {side for _, side in span.off} != {0, 1}:
         return None
     block = slice(int(wrong[0]), int(wrong[-1]) + 1)
-    if block.stop - block.start > 0.75 * len(span.ids) or span.slots.off[span.slots.off_heads][:, block].float().mean() < 0.7:
+    if (
+        block.stop - block.start > 0.75 * len(span.ids)
+        or span.slots.off[span.slots.off_heads][:, block].float().mean() < 0.7
+    ):
         return None
     layers = [tensor for tensor in span.off if tensor[0] > 0] or span.off  # equal tokens are equal in layer 0
     measures = torch.stack([_likeness(span, *tensor, block) for tensor in layers])
@@ -49,5 +52,9 @@ def _likeness(span: Span, layer: int, side: int, block: slice) -> Tensor:
     scatter = (ours.shape[1] ** -0.5) * 0.6
     strangeness = rms((found - usual).flatten()) / (0.8 * usual.std() + scatter)
     a, b = ((values - values.mean(1, keepdim=True)).flatten() for values in (ours, theirs))
-    kinship = torch.cosine_similarity(a, b, dim=0).abs() if a.norm() > 0.2 * b.norm() or ours.shape[1] == 1 else torch.ones(())
+    kinship = (
+        torch.cosine_similarity(a, b, dim=0).abs()
+        if a.norm() > 0.2 * b.norm() or ours.shape[1] == 1
+        else torch.ones(())
+    )
     return torch.stack([strangeness.float(), kinship.float(), (found - usual).mean().abs().float()])

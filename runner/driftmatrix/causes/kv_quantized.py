@@ -32,7 +32,9 @@ def _unrounded(span: Span, snap: _Snap, layer: int, side: int) -> Tensor:
 
 def _grids(dim: int) -> Iterator[tuple[str, _Snap]]:
     yield "a grid of at most 256 values a head, as FP8 or INT8 with a fixed scale gives,", _fixed
-    groups = {"token and head": dim, "channel": 0, "token": -1} | {f"{n} values": n for n in (32, 16) if n < dim and dim % n == 0}
+    groups = {"token and head": dim, "channel": 0, "token": -1} | {
+        f"{n} values": n for n in (32, 16) if n < dim and dim % n == 0
+    }
     for group, size in groups.items():
         for name in ("INT8", "UINT8", "FP8", "INT4", "UINT4"):
             yield f"an {name} grid with a scale for each {group}".replace("an U", "a U"), partial(_scaled, name, size)

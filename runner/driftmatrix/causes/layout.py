@@ -15,7 +15,9 @@ _TOKENS = 2
 _Order = tuple[int, ...]
 _DIM_LAST = [(*order, 3) for order in permutations(range(3))]
 _KV_FIRST = [(0, *order) for order in permutations(range(1, 4))]
-_MIXUPS = [pair for pair in dict.fromkeys([*product(_KV_FIRST, repeat=2), *product(_DIM_LAST, repeat=2)]) if pair[0] != pair[1]]
+_MIXUPS = [
+    pair for pair in dict.fromkeys([*product(_KV_FIRST, repeat=2), *product(_DIM_LAST, repeat=2)]) if pair[0] != pair[1]
+]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -33,8 +33,8 @@ def in_cache(span: Span) -> Fit | None:
 
     for guess in _guesses(span, layer, cost):
         if cost(guess) < 0.7 * float((live - torch.stack(span.oracle.kv[layer])).norm()):
-            skip = len(guess.pads)
-            ratio = span.rerun(guess.alteration, (*guess.pads, *span.ids), lambda kv, skip=skip: kv_cache.span(kv, skip, None))  # type: ignore[misc]
+            without_pads = partial(kv_cache.span, start=len(guess.pads), stop=None)
+            ratio = span.rerun(guess.alteration, (*guess.pads, *span.ids), without_pads)
             if ratio is not None:
                 return confirmed(ratio, guess.detail, "with that mask")
     return None
@@ -80,7 +80,7 @@ def _guesses(span: Span, layer: int, cost: Callable[[_Guess], float]) -> Iterato
         yield from (_open(int(last) + 1) for last in right[:3])
         for token in dict.fromkeys([span.oracle.model.pad_id, 0]):
             for position in (0, 1):
-                yield _best(lambda count, t=token, p=position: _pads(count, t, p), cost, max(512, end))  # type: ignore[misc]
+                yield _best(partial(_pads, token=token, position=position), cost, max(512, end))
         return
     yield from (guess(size) for size in (first, first - 1) for guess in (_window, _blind) if size)
     yield _seeing("no token saw itself", lambda q, k: (k < q) | (q + k == 0))

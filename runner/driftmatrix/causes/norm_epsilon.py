@@ -22,4 +22,8 @@ def in_cache(span: Span) -> Fit | None:
     if not torch.cosine_similarity((live - truth).flatten(), (values(10 * own) - truth).flatten(), dim=0).abs() > 0.3:
         return None
     epsilon = roundest(minimise(cost, 1e-13, 1.0, 36), cost)
-    return confirmed(span.rerun(Alteration(epsilon=epsilon)), f"the norms fit epsilon {epsilon:g}, the model has {own:g}", "with that epsilon")
+    return confirmed(
+        span.rerun(Alteration(epsilon=epsilon)),
+        f"the norms fit epsilon {epsilon:g}, the model has {own:g}",
+        "with that epsilon",
+    )

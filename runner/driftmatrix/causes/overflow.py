@@ -12,7 +12,9 @@ def in_cache(span: Span) -> Fit | None:
         if (broken := ~tensor.double().isfinite().all(-1)).any():
             position, head = broken.T.nonzero()[0].tolist()
             place = f"layer {layer} {name}, head {head}, position {span.start + position}"
-            return Fit(f"NaN or infinity first appears in {place}" + ", and earlier layers are at the floor" * (layer > 0))
+            return Fit(
+                f"NaN or infinity first appears in {place}" + ", and earlier layers are at the floor" * (layer > 0)
+            )
     return None
 
 

@@ -44,7 +44,11 @@ def _fitted(span: Span, learned: bool) -> Tensor | None:
             return fitted
         index = int(wrong[0])
         for nearby in (options[(options > -64) & (options < end + 256)], options):
-            errors = (rms(span.first_layer([span.ids[index]] * len(nearby), nearby) - live[index]) / reach).flatten(1).amax(1)
+            errors = (
+                (rms(span.first_layer([span.ids[index]] * len(nearby), nearby) - live[index]) / reach)
+                .flatten(1)
+                .amax(1)
+            )
             if errors.min() <= 1:
                 break
         else:

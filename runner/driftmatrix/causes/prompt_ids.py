@@ -32,7 +32,9 @@ def in_cache(span: Span) -> Fit | None:
     else:
         found = []
         for index in wrong:
-            token = _tokens(span, [index], own, index) or (len(wrong) <= 4 and _tokens(span, [index], list(everything), index))
+            token = _tokens(span, [index], own, index) or (
+                len(wrong) <= 4 and _tokens(span, [index], list(everything), index)
+            )
             if not token:
                 return None
             found += token
@@ -40,13 +42,17 @@ def in_cache(span: Span) -> Fit | None:
         return None
     for index, token_id in zip(wrong, found, strict=True):
         ids[index] = token_id
-    return confirmed(span.rerun(Alteration(), ids), f"the cache is of other ids: {describe_edit(span.ids, ids)}", "with those ids")
+    return confirmed(
+        span.rerun(Alteration(), ids), f"the cache is of other ids: {describe_edit(span.ids, ids)}", "with those ids"
+    )
 
 
 def _plausible(span: Span, wrong: list[int]) -> bool:
     """A pass over the whole vocabulary is slow. Other tokens' V are of the usual size, and far from the true ones."""
     live, truth = (values[:, wrong] for values in span.pair(0, 1))
-    return bool(0.3 < live.norm() / truth.norm() < 3 and torch.cosine_similarity(live.flatten(), truth.flatten(), dim=0) < 0.9)
+    return bool(
+        0.3 < live.norm() / truth.norm() < 3 and torch.cosine_similarity(live.flatten(), truth.flatten(), dim=0) < 0.9
+    )
 
 
 def _tokens(span: Span, wrong: list[int], options: list[int], position: int) -> list[int] | None:

@@ -11,7 +11,10 @@ _SKIPS = {"Q and K": ("q_norm", "k_norm"), "K": ("k_norm",), "Q": ("q_norm",)}
 
 
 def _tried(rerun: Callable[[Alteration], float | None]) -> Fit | None:
-    fits = (confirmed(rerun(Alteration(skip=skip)), f"the norm of {what} was left out", "without it") for what, skip in _SKIPS.items())
+    fits = (
+        confirmed(rerun(Alteration(skip=skip)), f"the norm of {what} was left out", "without it")
+        for what, skip in _SKIPS.items()
+    )
     return next(filter(None, fits), None)
 
 

@@ -44,7 +44,11 @@ def _tried(span: Span, rope: Rope, before: Tensor, after: Tensor) -> float | Non
 
     def change(kv: KV, layer: int, side: int) -> Tensor:
         tensor = kv[layer][side]
-        return tensor if side else turned(turned(tensor.double(), -angles)[..., before], angles)[..., after].to(tensor.dtype)
+        return (
+            tensor
+            if side
+            else turned(turned(tensor.double(), -angles)[..., before], angles)[..., after].to(tensor.dtype)
+        )
 
     def stored(kv: KV) -> KV:
         return mapped(kv, lambda _layer, side, tensor: tensor if side else tensor[..., after])

@@ -53,7 +53,9 @@ def _tables(span: Span, rope: Rope) -> Iterator[tuple[str, str, Tensor]]:
         return float((weight * (table - measured) ** 2).sum())
 
     def fitted(table: Callable[[float], Tensor], value: float) -> float:
-        return roundest(value, lambda x: float((live - turned(truth, span.positions[:, None] * (table(x) - own))).norm()))
+        return roundest(
+            value, lambda x: float((live - turned(truth, span.positions[:, None] * (table(x) - own))).norm())
+        )
 
     def base_for(shape: Tensor | float) -> float:
         best = minimise(lambda base: misfit(base**exponents * shape), 2, 1e10, 60)
@@ -66,6 +68,8 @@ def _tables(span: Span, rope: Rope) -> Iterator[tuple[str, str, Tensor]]:
         yield f"K fits base {base:,.0f}, {has}", "with that base", base**exponents * scaling
     base = base_for(1.0)
     yield f"K fits base {base:,.0f}{' without scaling' * scaled}, {has}", "with that base", base**exponents
-    factor = fitted(lambda x: rope.base**exponents / x, minimise(lambda x: misfit(rope.base**exponents / x), 1, 1e3, 50))
+    factor = fitted(
+        lambda x: rope.base**exponents / x, minimise(lambda x: misfit(rope.base**exponents / x), 1, 1e3, 50)
+    )
     if 1 < factor < 999:  # at the limits, RoPE was applied twice or not at all, which is no scaling
         yield f"K fits linear RoPE scaling by {factor:g}", "with that scaling", rope.base**exponents / factor

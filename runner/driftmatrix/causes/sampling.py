@@ -25,7 +25,10 @@ def in_output(case: Case) -> Fit | None:
     penalty = _in_choices(case, proven=skipped is not None)
     if skipped is None:
         return penalty
-    return penalty or Fit(f"the logits are at the floor, but from output {skipped} the choice is not their best; no penalty fits, so look for a temperature or a banned token")
+    return penalty or Fit(
+        f"the logits are at the floor, but from output {skipped} the choice is not their best; "
+        "no penalty fits, so look for a temperature or a banned token"
+    )
 
 
 def _penalties(case: Case) -> dict[str, _Process]:

@@ -49,7 +49,9 @@ class Span:
 
     @cached_property
     def finite(self) -> bool:
-        return not (self.slots.error >= HUGE).any() or all(x.double().isfinite().all() for pair in self.live for x in pair)
+        return not (self.slots.error >= HUGE).any() or all(
+            x.double().isfinite().all() for pair in self.live for x in pair
+        )
 
     @cached_property
     def off(self) -> list[tuple[int, int]]:
@@ -74,7 +76,9 @@ class Span:
 
         def layer(index: int) -> Slots:
             live, plain = [self.live[index]], self._layer(index)
-            changed = [[(change(side, index, 0), change(side, index, 1))] for side in (self.oracle.kv, self._wide_floor)]
+            changed = [
+                [(change(side, index, 0), change(side, index, 1))] for side in (self.oracle.kv, self._wide_floor)
+            ]
             after = slot_errors(live, changed[0], changed[1], self.dtype)
             helps = (after.error.square().sum(-1) < plain.error.square().sum(-1))[..., None]
             return Slots(*(torch.where(helps, new, old) for new, old in zip(after.parts, plain.parts, strict=True)))
@@ -94,7 +98,9 @@ class Span:
         model = Altered(side.model, alteration)
         return cache_of(model, ids or self.ids, side.earlier, layers, scratch=self.scratch)
 
-    def rerun(self, alteration: Alteration, ids: Sequence[int] = (), after: Callable[[KV], KV] = lambda kv: kv) -> float | None:
+    def rerun(
+        self, alteration: Alteration, ids: Sequence[int] = (), after: Callable[[KV], KV] = lambda kv: kv
+    ) -> float | None:
         """The error left against a model with the fault in it. The floor is measured anew, in that model."""
         early = min(self.off[0][0] + 2, len(self.live))
         if early < len(self.live):  # most guesses already fail in the first layers
@@ -105,7 +111,7 @@ class Span:
         return self.against(oracle, floor)
 
     def first_layer(self, ids: Sequence[int], positions: Tensor) -> Tensor:
-        """Layer 0's K and V as `[tokens, 2, kv_heads, head_dim]`. There, each depends on its token and position alone."""
+        """Layer 0's K and V, `[tokens, 2, kv_heads, head_dim]`. Each depends on its token and position alone."""
         parts = []
         for start in range(0, len(ids), 4096):
             here = positions[None, start : start + 4096]

@@ -12,7 +12,10 @@ from driftmatrix.kv.cache import KV
 def in_cache(span: Span) -> Fit | None:
     layer = span.off[-1][0]  # in a late layer, even equal tokens differ
     heads = span.slots.off_heads[layer]
-    live, truth = (torch.stack(sides)[heads].transpose(0, 1).flatten(1) for sides in zip(span.pair(layer, 0), span.pair(layer, 1), strict=True))
+    live, truth = (
+        torch.stack(sides)[heads].transpose(0, 1).flatten(1)
+        for sides in zip(span.pair(layer, 0), span.pair(layer, 1), strict=True)
+    )
     worst = span.slots.floor[layer][heads].amax(-1)
     reach = BOUNDS["slot"] * (worst.square().mean() * live.shape[1]).sqrt()
 
@@ -26,7 +29,9 @@ def in_cache(span: Span) -> Fit | None:
     if not moved.any():
         return None
     shift = int((here - nearest)[moved].mode().values)
-    shifted = matches(here - shift) & (live - truth[(here - shift) % len(truth)]).norm(dim=1).lt((live - truth).norm(dim=1))
+    shifted = matches(here - shift) & (live - truth[(here - shift) % len(truth)]).norm(dim=1).lt(
+        (live - truth).norm(dim=1)
+    )
     source = torch.where(shifted, here - shift, nearest)
     known = matches(source)
     # A shift leaves as many positions without a source as it is long. Whatever fills them is not judged.
@@ -40,4 +45,8 @@ def in_cache(span: Span) -> Fit | None:
     count = int((moved & ~shifted).sum())
     others = f", and {count} more moved otherwise" * bool(count)
     positions = listed("position", span.positions[shifted].tolist())
-    return confirmed(span.applied(change), f"values sit {way} than they should at {positions}{others}, in {span.where()}", "with that shift")
+    return confirmed(
+        span.applied(change),
+        f"values sit {way} than they should at {positions}{others}, in {span.where()}",
+        "with that shift",
+    )

@@ -27,9 +27,29 @@ from driftmatrix.selftest.trials import design
 from driftmatrix.verdict import FAILS, HOLDS, UNCHECKED
 
 _OWN = {"healthy": whole(0), "faults": whole(0), "seed": whole(0, 2**32), "kinds": several(choice(list(KINDS)))}
-_SHARED = ("model", "model.revision", "precision", "prompts", "input", "output", "requests", "probes", "out", "reuse_mb")
+_SHARED = (
+    "model",
+    "model.revision",
+    "precision",
+    "prompts",
+    "input",
+    "output",
+    "requests",
+    "probes",
+    "out",
+    "reuse_mb",
+)
 _DEVICES = ("device", "prefill.device", "reference.device")
-_DEFAULTS = {"healthy": 24, "faults": 19, "seed": 0, "kinds": tuple(KINDS), "prompts": "holdout", "input": 96, "output": 16, "probes": ()}
+_DEFAULTS = {
+    "healthy": 24,
+    "faults": 19,
+    "seed": 0,
+    "kinds": tuple(KINDS),
+    "prompts": "holdout",
+    "input": 96,
+    "output": 16,
+    "probes": (),
+}
 
 
 def selftest(words: Sequence[str]) -> int:
@@ -55,7 +75,13 @@ def selftest(words: Sequence[str]) -> int:
         session = Session.of(locate(cell.model, cell.model_revision), out, settings.reuse_mb)
         try:
             drawn = design(cell, session, healthy, faults, kinds, seed)
-            results = list(run_trials(drawn.trials, session, scrubbed(shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith("out="))]))))
+            results = list(
+                run_trials(
+                    drawn.trials,
+                    session,
+                    scrubbed(shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith("out="))])),
+                )
+            )
         except RouteError as error:
             print(f"driftmatrix: {error}", file=sys.stderr)
             return UNCHECKED

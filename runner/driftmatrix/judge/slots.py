@@ -28,12 +28,20 @@ class Slots:
     """The oracle's values."""
 
     @cached_property
+    def counted(self) -> Tensor:
+        """`error`, with any excess at the first token discounted: as the attention sink, it magnifies rounding most."""
+        first = self.error[..., :1]
+        lenient = torch.maximum(first / MAGNIFIED, torch.minimum(first, self.floor[..., :1]))
+        return torch.cat([lenient, self.error[..., 1:]], dim=-1)
+
+    @cached_property
     def by_slot(self) -> Tensor:
         """Each slot's error over the worst floor of its head, since a few positions magnify rounding in any route.
 
         No rounding leaves a slot all zero, so such a slot stands against its own floor.
         """
-        return self.error / torch.where(self.error == self.size, self.floor, self.floor.amax(-1, keepdim=True))
+        blank = self.error == self.size
+        return torch.where(blank, self.error / self.floor, self.counted / self.floor.amax(-1, keepdim=True))
 
     @property
     def parts(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,7 +51,7 @@ class Slots:
         return Slots(*(part[..., start:stop] for part in self.parts))
 
     def by_head(self, robust: bool = False) -> Tensor:
-        return typical(self.error, robust) / typical(self.floor, robust)
+        return typical(self.counted, robust) / typical(self.floor, robust)
 
     @property
     def off(self) -> Tensor:
@@ -63,7 +71,7 @@ class Slots:
         layer, side, head = _argmax(self.by_head(robust))
         worst = pooled(
             "layer",
-            self.error[layer, side, head],
+            self.counted[layer, side, head],
             self.floor[layer, side, head],
             f"in layer {layer} {SIDES[side]}, head {head}",
             robust,
@@ -76,7 +84,7 @@ class Slots:
         return [worst, slot]
 
     def _magnified(self, layer: int, side: int, head: int, position: int) -> bool:
-        """Whether the worst slot looks like rounding that the model blew up, as where an attention sink forms: past
+        """Whether the worst slot looks like rounding that the model blew up, as it does at an odd token: past
         the first layers, at a position or two, in most heads at once, and small beside the values themselves."""
         slot = (layer, side, head, position)
         return bool(

@@ -123,4 +123,4 @@ class Altered(Model):
     def _reorder(self, _part: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         order = self._alteration.order
         assert order is not None
-        return output.unflatten(-1, (-1, len(order)))[..., order].flatten(-2)
+        return output.reshape(*output.shape[:-1], -1, len(order))[..., order].flatten(-2)

@@ -55,8 +55,8 @@ class Weights:
                     found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 raise RouteError(f"{path} is damaged ({error}). Fetch the checkpoint again.") from None
-        floats = tuple(found & {"BF16", "F16", "F32", "F64"})
-        return {("BF16",): torch.bfloat16, ("F16",): torch.float16}.get(floats, torch.float32)
+        floats = found & {"BF16", "F16", "F32", "F64"}
+        return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 
     def reference(self, precision: Precision, device: str) -> Model:
         """Unmodified transformers; for `head_fp32`, with its output head in FP32."""

@@ -22,7 +22,7 @@ def run_probe(name: str, subject: Subject) -> Answer:
 
 
 def investigate(subject: Subject, facts: Facts) -> tuple[Explanation, dict[str, Answer]]:
-    """Runs the cell's listed probes; or, for `auto`, those that apply to a request that differs, until it is settled."""
+    """Runs the listed probes; or, for `auto`, those that apply to a request that differs, until it is settled."""
     listed = subject.cell.probes
     asked = {*(() if listed == "auto" else listed)}
     asked |= {"compare"} if subject.cell.server_compare_url else set()

@@ -1,4 +1,4 @@
-"""A prefix forced inside the decode loop, on both caches and in three precisions. Is it a tie, and whom does FP32 favour?"""
+"""A prefix forced in the decode loop, on both caches and in three precisions. Is it a tie? Whom does FP32 favour?"""
 
 import math
 from dataclasses import replace

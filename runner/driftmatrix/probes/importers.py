@@ -29,4 +29,4 @@ def probe(subject: Subject) -> Answer:
     )
     intact = readback["exact"] == readback["total"]
     verdict = "exact" if intact and equal else tried.verdict if intact and tried.verdict != "exact" else "drift"
-    return Answer(text, verdict, not equal, readback=readback)  # type: ignore[arg-type]
+    return Answer(text, verdict, not equal, readback=readback)

@@ -38,7 +38,8 @@ def observe(subject: Subject, judgement: Judgement) -> Facts:
         handover_rounds=sent[0][0].element_size() > live.kv[0][0].element_size(),
         handover_fails=not intact,
         decoded_differs=bool(ours and theirs and not same_kv(ours, theirs)),
-        decoded_drifts=bool(live.decoded_kv) and _drifts(slots.span(tokens, None)),
+        decoded_drifts=bool(live.decoded_kv)
+        and (_drifts(slots.span(tokens, None)) or bool(slots.off[..., tokens:].any())),
     )
 
 

@@ -32,7 +32,7 @@ def explain(facts: Facts) -> Explanation:
     if stage == "unexplained":
         sentences.append(_ruled_out(facts))
     if facts.solo and facts.solo.changed_bits and (not facts.solo.drifts if drift else facts.solo.gives == "reference"):
-        sentences.append("Run alone, it does not.")
+        sentences.append("It goes away when the request runs alone.")
     finding = " ".join(sentence for sentence in sentences if sentence)
     return Explanation(stage, stages[1:], finding, _settled(facts, stage))
 
@@ -173,10 +173,16 @@ def _ruled_out(facts: Facts) -> str:
         "its neighbours": facts.solo and facts.solo.changed_bits and facts.solo.gives == "live",
         "nondeterminism": facts.probed & {"kv_repeat" if not facts.hidden else "repeat"},
     }
-    ruled = ", ".join(name for name, out in tried.items() if out) or "nothing"
+    ruled = ", ".join(name for name, out in tried.items() if out)
     if facts.hidden:
-        return f"The stage is hidden in the server. Ruled out: {ruled}."
-    return f"The stage is not settled; probes=auto would go on. Ruled out: {ruled}."
+        state = "A server hides the stage."
+    else:
+        state = (
+            "The controls do not settle the stage."
+            if facts.probed >= _SHAPE_PROBES
+            else "probes=auto would look for the stage."
+        )
+    return f"{state} Ruled out: {ruled}." if ruled else state
 
 
 def _capital(text: str) -> str:

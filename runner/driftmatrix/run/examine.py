@@ -90,7 +90,9 @@ def examine(
     subject, judgement = min(judged, key=lambda pair: (VERDICTS.index(pair[1].verdict), _order(pair[0].difference)))
     live, eos_ids = subject.live, baseline.tokenizer.eos_ids
 
-    divergence = subject.stick and diverge(live, free, subject.stick, baseline.cell.precision, eos_ids, baseline.piece)
+    divergence = None
+    if subject.stick:
+        divergence = diverge(live, free, subject.stick, baseline.cell.precision, eos_ids, baseline.piece)
     facts = replace(
         observe(subject, judgement),
         unsteady=len(judged) > 1,

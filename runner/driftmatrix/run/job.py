@@ -58,7 +58,8 @@ def run_job(path: Path) -> None:
                 record = worker.call("run", planned, job.out, job.reuse_mb, index in last_uses, timeout=job.timeout)
             except WorkerLostError as loss:
                 record = error_record(planned, str(loss), time.perf_counter() - started)
-            write_record(Path(job.out), {**record, "cell": shareable(planned)["cell"]})
+            record["cell"] = shareable(planned)["cell"]
+            write_record(Path(job.out), record)
 
 
 def _die_with_run(job: Job, folder: Path) -> None:

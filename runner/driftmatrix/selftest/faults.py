@@ -73,7 +73,9 @@ def layer_order(site: Site) -> Fault | None:
     if site.shape.layers == 1:
         return None
     a, b = site.rng.sample(range(site.shape.layers), 2)
-    return Fault(f"layers {a} and {b} swapped", cache=lambda kv, _: [kv[{a: b, b: a}.get(i, i)] for i in range(len(kv))])
+    return Fault(
+        f"layers {a} and {b} swapped", cache=lambda kv, _: [kv[{a: b, b: a}.get(i, i)] for i in range(len(kv))]
+    )
 
 
 def token_shift(site: Site) -> Fault:
@@ -127,7 +129,9 @@ def dtype_bits(site: Site) -> Fault:
 def scale(site: Site) -> Fault:
     factor = site.between(0.02, 1.0) + 1
     factor = site.rng.choice([factor, 1 / factor])
-    return _stored(site, f"a scale of {factor:.4g}", lambda x: (x.double() * factor).to(x.dtype), site.rng.choice([(0,), (1,)]))
+    return _stored(
+        site, f"a scale of {factor:.4g}", lambda x: (x.double() * factor).to(x.dtype), site.rng.choice([(0,), (1,)])
+    )
 
 
 def kv_quantized(site: Site) -> Fault:
@@ -170,16 +174,23 @@ def rope_theta(site: Site) -> Fault | None:
     factor = site.between(1.1, 100) ** site.rng.choice([-1, 1])
     pairs = len(site.rope.frequencies)
     table = site.rope.frequencies.double() * factor ** (-torch.arange(pairs).double() / pairs)
-    return Fault(f"RoPE base {site.rope.base * factor:,.0f}", producer=Alteration(angles=lambda p: p[..., None] * table))
+    return Fault(
+        f"RoPE base {site.rope.base * factor:,.0f}", producer=Alteration(angles=lambda p: p[..., None] * table)
+    )
 
 
 def rope_precision(site: Site) -> Fault | None:
     if site.rope is None:
         return None
-    table, (name, dtype) = site.rope.frequencies.float(), site.rng.choice([("BF16", torch.bfloat16), ("FP16", torch.float16)])
+    table, (name, dtype) = (
+        site.rope.frequencies.float(),
+        site.rng.choice([("BF16", torch.bfloat16), ("FP16", torch.float16)]),
+    )
     if site.rng.random() < 0.5:
         return Fault(f"RoPE angles in {name}", producer=Alteration(angles=lambda p: (p[..., None] * table).to(dtype)))
-    return Fault(f"RoPE frequencies in {name}", producer=Alteration(angles=lambda p: p[..., None] * table.to(dtype).float()))
+    return Fault(
+        f"RoPE frequencies in {name}", producer=Alteration(angles=lambda p: p[..., None] * table.to(dtype).float())
+    )
 
 
 def positions(site: Site) -> Fault | None:
@@ -222,11 +233,13 @@ def prompt_ids(site: Site) -> Fault:
     def swap(ids: Sequence[int]) -> Sequence[int]:
         return [*ids[:place], token + (token >= ids[place]), *ids[place + 1 :]]
 
-    return site.rng.choice([Fault("an extra BOS", ids=lambda ids: [site.bos, *ids[:-1]]), Fault(f"token {place} replaced", ids=swap)])
+    return site.rng.choice(
+        [Fault("an extra BOS", ids=lambda ids: [site.bos, *ids[:-1]]), Fault(f"token {place} replaced", ids=swap)]
+    )
 
 
 def sampling(site: Site) -> Fault:
-    penalty = 1 + site.between(0.1, 0.6)
+    penalty = 1 + site.between(0.05, 0.6)
 
     def choose(logits: Tensor, seen: Sequence[int]) -> int:
         logits, ids = logits.to(torch.float32, copy=True), list(set(seen))
@@ -240,7 +253,18 @@ KINDS: dict[str, Callable[[Site], Fault | None]] = {
     draw.__name__: draw
     for draw in (
         *(layout, head_order, layer_order, token_shift, missing_slots, foreign_block, dtype_bits, scale, kv_quantized),
-        *(rope_pairing, rope_theta, rope_precision, positions, qk_norm, norm_epsilon, mask, overflow, prompt_ids, sampling),
+        *(
+            rope_pairing,
+            rope_theta,
+            rope_precision,
+            positions,
+            qk_norm,
+            norm_epsilon,
+            mask,
+            overflow,
+            prompt_ids,
+            sampling,
+        ),
     )
 }
 """By the name of the cause. A kind that the model cannot have draws None."""

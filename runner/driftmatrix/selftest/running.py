@@ -50,11 +50,16 @@ def run_trials(trials: list[Trial], session: Session, command: str) -> Iterator[
 
 
 def _planned(number: int, trial: Trial) -> PlannedCell:
-    values = {**trial.cell.values(), "planted": f"{trial.kind}: {trial.fault.label}" if trial.kind else trial.fault.label}
+    values = {
+        **trial.cell.values(),
+        "planted": f"{trial.kind}: {trial.fault.label}" if trial.kind else trial.fault.label,
+    }
     return {"id": digest([number, values]), "fingerprint": "", "cell": values}
 
 
-def _audited(planned: PlannedCell, trial: Trial, session: Session, out: Path, command: str) -> list[tuple[RequestRecord, Examined]]:
+def _audited(
+    planned: PlannedCell, trial: Trial, session: Session, out: Path, command: str
+) -> list[tuple[RequestRecord, Examined]]:
     examined: list[Examined] = []
     route = PlantedRoute(trial.cell, session.workshop, trial.fault)
     record = audit_route(planned, session, route, trial.requests, examined.append)

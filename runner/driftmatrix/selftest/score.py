@@ -40,23 +40,30 @@ def _misnamed(result: Result) -> bool:
 def _outcome(result: Result) -> str:
     if result.record["verdict"] == "drift":
         return "found"
-    return "under the floor" if result.under_floor else "inconclusive" if result.record["verdict"] == "inconclusive" else "missed"
+    return (
+        "under the floor"
+        if result.under_floor
+        else "inconclusive"
+        if result.record["verdict"] == "inconclusive"
+        else "missed"
+    )
 
 
 def passed(results: Sequence[Result]) -> bool:
-    """No wrong verdict: no false alarm, no wrong name, and no fault that even FP32 lets through."""
+    """No wrong verdict: no false alarm, no wrong name, and no fault over the floor that even FP32 lets through."""
     return not any(map(_wrong, results))
 
 
 def _wrong(result: Result) -> bool:
-    return _misnamed(result) or (_last(result)["verdict"] == "drift") != bool(result.kind)
+    found = _last(result)["verdict"] == "drift"
+    return _misnamed(result) or (not found and not result.under_floor if result.kind else found)
 
 
 def report(results: Sequence[Result], precision: str, impossible: Sequence[str]) -> str:
     faults, healthy = [r for r in results if r.kind], [r for r in results if not r.kind]
     lines = [*_examples(faults), *_by_kind(faults)] if faults else []
     rules: dict[str, Callable[[Result], bool]] = {f"driftmatrix, {precision}": lambda r: r.record["verdict"] == "drift"}
-    rules |= {name: lambda r, name=name: r.alarms[name] for name in RIVALS}  # type: ignore[misc]
+    rules |= {name: lambda r, name=name: r.alarms[name] for name in RIVALS}
     lines += [f"{'rule':<24}{'faults found (95 % interval)':<36}false alarms (95 % interval)"]
     lines += [f"{name:<24}{_rate(faults, rule):<36}{_rate(healthy, rule)}" for name, rule in rules.items()]
     lines += [
@@ -68,7 +75,10 @@ def report(results: Sequence[Result], precision: str, impossible: Sequence[str])
     ]
     if healthy:
         counts = Counter(result.label.removeprefix("healthy: ") for result in healthy)
-        lines += ["", *_wrapped("Healthy runs: " + ", ".join(f"{name} ({count})" for name, count in counts.items()) + ".")]
+        lines += [
+            "",
+            *_wrapped("Healthy runs: " + ", ".join(f"{name} ({count})" for name, count in counts.items()) + "."),
+        ]
     if impossible:
         lines += _wrapped(f"Not planted, as this model cannot have them: {', '.join(impossible)}.")
     for result in filter(_wrong, results):

@@ -42,7 +42,13 @@ def design(cell: Cell, session: Session, healthy: int, faults: int, kinds: Seque
     rng.shuffle(prompts)
     model = weights.reference(cell.precision, cell.reference_device)
     bos = getattr(model.config, "bos_token_id", None)
-    traits = (bos if isinstance(bos, int) else 0, rope_of(model), epsilon_of(model), has_qk_norm(model), model.takes_positions)
+    traits = (
+        bos if isinstance(bos, int) else 0,
+        rope_of(model),
+        epsilon_of(model),
+        has_qk_norm(model),
+        model.takes_positions,
+    )
 
     def site(turn: int) -> tuple[Request, Site]:
         request, other = prompts[turn % len(prompts)], prompts[(turn + 1) % len(prompts)]
@@ -81,7 +87,9 @@ def _healthy(cell: Cell, session: Session, prompts: list[Request], count: int, r
             break
         requests = rng.sample(prompts, min(left, 2 if variation == "batch" else 1))
         tokens = max(len(request.ids) for request in requests)
-        shaped = replace(cell, width=_width(rng, tokens), padding=rng.choice(["left", "right", "none"]), requests=len(requests))
+        shaped = replace(
+            cell, width=_width(rng, tokens), padding=rng.choice(["left", "right", "none"]), requests=len(requests)
+        )
         varied = {
             "pieces": replace(shaped, padding="none"),
             "padding": replace(shaped, width=tokens + rng.randint(1, 64), padding=rng.choice(["left", "right"])),

@@ -40,7 +40,7 @@ class Attention(nn.Module):
         self.k_norm = Norm(spec.head_dim, spec.epsilon) if spec.qk_norm else nn.Identity()
 
     def heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+        return x.reshape(*x.shape[:2], -1, self.head_dim).transpose(1, 2)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor, past_key: Tensor, past_value: Tensor

@@ -63,7 +63,9 @@ class TransformersProducer:
         results: dict[int, Prefilled] = {}
         for piece in pieces(prompts, self.width, self.padding, self.model.pad_id):
             kept = sorted(set(piece.ends.values())) or [0]
-            logits = self.model.forward(piece.ids, columns, piece.positions, columns.begin(piece), torch.tensor(kept))
+            # The last column is asked for as the reference does: a slice and an index reach different kernels.
+            keep = 1 if kept == [piece.ids.shape[1] - 1] else torch.tensor(kept)
+            logits = self.model.forward(piece.ids, columns, piece.positions, columns.begin(piece), keep)
             for row, column in piece.ends.items():
                 results[row] = Prefilled(columns.row(row), logits[row, kept.index(column)].clone())
         return [results[row] for row in range(len(prompts))]

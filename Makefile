@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test lint llama test-llama
+
+run: $(VENV)/.run
+	@$(BIN)/driftmatrix quick $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A real llama-server, from conda-forge. The tests start it on loopback, and skip where it is missing.
+llama: .tools/llama/bin/llama-server
+
+test-llama: llama $(VENV)/.test
+	$(BIN)/python -m pytest -m llama $(ARGS)
+
+.tools/llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+
+$(VENV)/.run: pyproject.toml
+	@echo "Setting up $(VENV); the first time takes a few minutes." >&2
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(PIP) '$(TORCH)' -e . >&2
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.run
+	$(PIP) '$(TORCH)' -e '.[test]'
+	@touch $@
+
+$(VENV)/.lint: $(VENV)/.run
+	$(PIP) '$(TORCH)' -e '.[lint]'
+	@touch $@

@@ -1,0 +1,129 @@
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from driftmatrix.cli.main import main
+from tests.cells import ROOT, cli, live_rows
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["+widht=1"], "unknown key widht. Did you mean width?"),
+        (["width=0"], "width=0: use a whole number"),
+        (["width="], "the value is empty"),
+        (["width=8,192"], "Write 8192"),
+        (["input=8,064"], "Write 8064"),
+        (["padding=centre"], "padding=centre"),
+        (["prefill=onnx"], "prefill=onnx"),
+        (["probes=[solo,nope]"], "probes=[solo,nope]"),
+        (["gate=noise,exact"], "Give one value"),
+        (["~width"], "cannot be removed"),
+        (["context=100"], "over context=100. Raise context to 152"),
+        (["input=8190"], "limit of 8192 positions"),
+        (["model=./nowhere"], "model=./nowhere: no such folder"),
+        (["prompts=nowhere.txt"], "prompts=nowhere.txt: no such file"),
+        (["input=range(1,400)", "output=range(1,400)"], "the limit is 100,000"),
+        (["input=range(1,1000000000)"], "the limit is 100,000"),
+        (["quik"], "Did you mean quick?"),
+        (["server=vllm"], "Add server.url"),
+        (["server=vllm", "server.url=http://me:hunter2@127.0.0.1:1"], "no credentials"),
+        (["server=vllm", "server.url=http://127.0.0.1:1", "width=64"], "width=64 does not apply"),
+        (["prefill=command"], "needs a program"),
+        (["model=${oc.env:HOME}"], "interpolation"),
+        (["hydra/launcher=nope"], "hydra/launcher/nope"),
+        (["--frobnicate"], "unrecognized arguments"),
+        (["kv"], "kv needs a file"),
+        (["kv", "nowhere.safetensors"], "no such file"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_writes_nothing(words, message, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 2
+    out, err = capfd.readouterr()
+    assert (out, err.count("\n"), message in err, "hunter2" in err) == ("", 1, True, False), err
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_only_the_tokenizer_can_tell_is_refused_before_any_cell_runs(tiny, tmp_path):
+    done = cli(f"model={tiny()}", "prompts=chat", "context=32", cwd=tmp_path)
+    assert (done.returncode, "over context=32" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
+    """One run from the shell, with Korean and spaces in its paths."""
+    folder = tmp_path_factory.mktemp("run")
+    shutil.copytree(tiny(), folder / "작은 모델")
+    words = ["-m", "model=작은 모델", "input=20", "output=8", "width=20,64", "concurrency=1,2", "keep_kv=true"]
+    return folder, cli(*words, "out=결과 폴더", cwd=folder)
+
+
+def test_a_multirun_prints_the_audit_and_leaves_its_files(run):
+    folder, done = run
+    assert done.returncode == 0, done.stderr
+    assert "The gate holds" in done.stdout
+    assert "4/4" in done.stderr
+    assert max(map(len, done.stdout.splitlines())) <= 100
+    assert {"audit.json", "audit.md", "audit.html", "plan.json"} <= {
+        path.name for path in (folder / "결과 폴더").iterdir()
+    }
+    verdicts = {
+        (row["cell"]["width"], row["cell"]["concurrency"]): row["verdict"] for row in live_rows(folder / "결과 폴더")
+    }
+    assert (verdicts[20, 1], verdicts[64, 2], len(verdicts)) == ("exact", "noise", 4)
+
+
+def test_audit_prints_what_the_run_wrote_and_takes_another_gate(run, capsys):
+    out = run[0] / "결과 폴더"
+    assert main(["audit", str(out), "--format", "json"]) == 0
+    assert capsys.readouterr().out == (out / "audit.json").read_text()
+    assert main(["audit", str(out), "--gate", "exact"]) == 1
+
+
+def test_a_kept_cache_is_audited_later_from_the_file_alone(run):
+    folder, _ = run
+    files = sorted((folder / "결과 폴더" / "kv").iterdir())[:2]
+    done = cli("kv", *files, "model=작은 모델", "output=8", "probe.prefix=[5,6]", "out=later", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert [Path(row["cell"]["file"]).name for row in live_rows(folder / "later")] == [file.name for file in files]
+    assert "forced_prefix" in done.stdout
+    assert "At output 2" in done.stdout
+
+
+def test_hydras_own_flags_work(capsys):
+    assert main(["--cfg", "job", "width=77", "model=some/hub-id", "prefill=graph"]) == 0
+    printed = capsys.readouterr().out
+    assert all(line in printed for line in ("width: 77", "id: some/hub-id", "name: graph"))
+
+
+@pytest.mark.parametrize("command", ["--help", "plan", "check-model", "audit"])
+def test_the_light_commands_import_no_torch(run, command):
+    words = {"check-model": ["smollm2"], "audit": [str(run[0] / "결과 폴더")]}.get(command, [])
+    code = (
+        "import sys; from driftmatrix.cli.main import main; assert main(sys.argv[1:]) == 0;"
+        "assert not {'torch', 'transformers', 'onnxruntime', 'openvino'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, command, *words], check=True, capture_output=True)
+
+
+def test_a_wheel_holds_its_configs_and_runs_from_any_folder(tiny, tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "runner.py").write_text("raise SystemExit('a file of the user was imported')")
+    environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    where = "from driftmatrix.paths import bundled; print(bundled('conf'))"
+    assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], env=environment, text=True)
+    shutil.copytree(tiny(), tmp_path / "model")
+    done = cli("bringup", f"model={tmp_path / 'model'}", cwd=tmp_path, env=environment)
+    assert (done.returncode, "36/36" in done.stdout) == (0, True), done.stderr
+    (record, *_) = tmp_path.glob("outputs/bringup-*/records/*.json")
+    assert json.loads(record.read_text())["cell"]["model"] == "~/model"
+    assert not [path for path in record.parents[1].rglob("*.*") if path.is_file() and str(tmp_path) in path.read_text()]

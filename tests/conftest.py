@@ -1,0 +1,21 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run two at a time, and tiny models gain nothing from more
+
+import pytest
+
+from tests.tiny import save_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **config)` is the folder of a tiny checkpoint. Tests must not change it."""
+    made = {}
+
+    def checkpoint(family="llama", **changes):
+        key = repr((family, changes))
+        if key not in made:
+            made[key] = save_tiny(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
+
+    return checkpoint

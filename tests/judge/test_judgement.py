@@ -1,0 +1,105 @@
+"""On made-up tensors, where each error's size is known."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from driftmatrix.judge.judgement import Yardstick, judge
+from driftmatrix.judge.logits import margin_in_steps, mean_kl
+from driftmatrix.judge.tokens import first_difference
+from driftmatrix.trace import Request, Trace
+from tests.cells import audit
+
+NOISE = 0.01
+
+
+def noisy(seed, steps=16, size=NOISE):
+    """The same truth each time, with its own noise. The tokens are the truth's clear favourites."""
+    truth, noise = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=truth) + size * torch.randn(shape, generator=noise)
+
+    kv, logits = [(draw(3, 200, 32), draw(3, 200, 32)) for _ in range(4)], draw(steps, 500)
+    logits[:, 7] += 10
+    return Trace((7,) * steps, logits, kv=kv)
+
+
+def judged(live, experts=False, floor=None):
+    steps = len(live.tokens)
+    reference = floor or noisy(1, steps)
+    stick = Yardstick(noisy(9, steps, size=0), reference, torch.bfloat16, torch.bfloat16, experts)
+    return judge(Request("r", (1,) * 200, steps), live, reference, stick)
+
+
+def test_the_references_own_bits_are_exact_and_other_rounding_is_noise():
+    assert judged(noisy(1)).verdict == "exact"
+    judgement = judged(noisy(2))
+    assert judgement.verdict == "noise"
+    assert all(r.low < 1 < r.high and 0.9 < r.ratio < 1.2 for r in judgement.ratios if r.name in ("logits", "layer"))
+
+
+def test_one_bad_slot_is_drift_though_no_average_shows_it():
+    live = noisy(2)
+    live.kv[2][1][1, 150] += 12 * NOISE
+    judgement = judged(live)
+    assert judgement.verdict == "drift"
+    assert "layer 2 V, head 1, position 150" in judgement.reason
+    assert all(ratio.within for ratio in judgement.ratios if ratio.name != "slot")
+    assert judged(live, experts=True).verdict == "inconclusive"
+
+
+def test_a_fault_everywhere_is_drift_in_a_mixture_of_experts_too():
+    assert judged(noisy(2, size=10 * NOISE), experts=True).verdict == "drift"
+
+
+def test_one_bad_position_of_logits_is_drift_and_a_constant_is_not():
+    live = replace(noisy(2), kv=None)
+    assert judged(replace(live, logits=live.logits + 5)).verdict == "noise"
+    live.logits[9] += 0.1 * torch.randn(500)
+    assert "at output 9" in judged(live).reason
+
+
+def test_an_error_near_a_bound_is_inconclusive_and_says_what_would_settle_it():
+    judgement = judged(replace(noisy(2, size=2.7 * NOISE), kv=None))
+    assert (judgement.verdict, "would settle it" in judgement.reason) == ("inconclusive", True)
+
+
+def test_sixteen_positions_are_enough_and_one_is_not():
+    assert [judged(replace(noisy(2, steps), kv=None)).verdict for steps in (16, 1)] == ["noise", "inconclusive"]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nan_never_passes_even_if_the_reference_has_it_too(value):
+    live = noisy(1)
+    live.kv[1][0][0, 3, 5] = value
+    assert judged(live, floor=live).verdict == "drift"
+    assert judged(noisy(2), floor=live).verdict == "inconclusive"
+
+
+def test_a_choice_that_is_not_the_best_logit_is_drift():
+    assert "Not greedy: at output 3" in judged(replace(noisy(1), tokens=(7, 7, 7, 8, *[7] * 12))).reason
+
+
+def test_a_perfect_reference_does_not_bring_the_floor_under_the_dtypes_rounding():
+    truth = noisy(9, size=0)
+    rounded = replace(truth, logits=truth.logits.bfloat16(), kv=[(k.bfloat16(), v.bfloat16()) for k, v in truth.kv])
+    assert judged(rounded, floor=truth).verdict == "noise"
+
+
+def test_nothing_compared_is_never_a_pass():
+    request, empty = Request("r", (1,), 4), Trace(None, text="")
+    assert judge(request, empty, empty, None).verdict == "inconclusive"
+    assert first_difference([1, 2], [1, 2, 3]) == 2
+
+
+def test_margins_and_kl_match_a_calculation_by_hand():
+    assert margin_in_steps(torch.tensor([14.875, 14.75]), 0, 1, torch.bfloat16) == 2
+    assert margin_in_steps(torch.tensor([17.0, 16.875]), 0, 1, torch.bfloat16) == 1
+    assert mean_kl(torch.tensor([[0.25, 0.75]]).log(), torch.zeros(1, 2)) == pytest.approx(0.14384, abs=1e-5)
+
+
+def test_the_floor_is_that_of_the_coarsest_precision_on_the_route(tiny):
+    record = audit(tiny(), precision="fp32", prefill_precision="bf16")
+    assert (record["verdict"], record["provenance"]["precision"]["floor"]) == ("noise", "bf16")

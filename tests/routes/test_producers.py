@@ -1,0 +1,91 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from driftmatrix.plan.names import PRODUCERS, SERVERS
+from driftmatrix.routes import producers
+from driftmatrix.routes.servers import DIALECTS
+from tests.cells import ROOT, audit, session
+
+EXAMPLE = (sys.executable, str(ROOT / "examples" / "prefill_command.py"))
+BRINGUP = {"prompts": "chat", "input": None, "requests": 3, "width": 64, "context": 512, "probes": ("importers",)}
+
+
+def test_every_producer_and_dialect_is_registered():
+    assert {path.stem for path in Path(producers.__file__).parent.glob("[a-z]*.py")} == set(PRODUCERS)
+    assert set(DIALECTS) == set(SERVERS)
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_every_producer_passes_bringup_in_fp32(tiny, name):
+    keys = {"prefill_command": EXAMPLE, "requests": 1} if name == "command" else {}
+    record = audit(tiny("qwen3"), prefill=name, precision="fp32", **BRINGUP | keys)
+    assert record["verdict"] in ("noise", "exact"), record["finding"]
+    assert record["provenance"]["precision"]["producer"].startswith("fp32")
+    for request, answer in zip(record["requests"], record["probes"][0]["requests"], strict=True):
+        assert request["live"]["ids"] == request["reference"]["ids"]
+        assert request["live"]["ids"][0] == request["oracle_first_token"]
+        assert (answer["changed_bits"], answer["readback"]) == (False, {"exact": 12, "total": 12})
+
+
+def test_an_export_is_made_once_and_a_failed_one_keeps_the_exporters_message(tiny, monkeypatch):
+    model = tiny("qwen3")
+    assert audit(model, prefill="onnxruntime", width=64)["provenance"]["precision"]["producer"] == "fp32"
+
+    def refuse(*_arguments, **_options):
+        raise ValueError("unsupported operator aten::frob")
+
+    monkeypatch.setattr(torch.onnx, "export", refuse)
+    assert audit(model, prefill="openvino", width=64)["verdict"] == "noise"
+    record = audit(model, prefill="openvino", width=32)
+    assert (record["verdict"], "aten::frob" in record["finding"]) == ("error", True)
+    assert len([path for path in (session(model).workshop.out / "onnx").iterdir() if path.is_dir()]) == 1
+
+
+def test_openvino_is_imported_without_its_telemetry():
+    code = (
+        "import sys; from driftmatrix.routes.producers.openvino import _runtime; _runtime().Core();"
+        "assert not [name for name, module in sys.modules.items() if module and 'openvino_telemetry' in name]"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+WRITER = """
+import json, sys, numpy
+from safetensors.numpy import save_file
+request = json.load(open(sys.argv[-2]))
+ids, model, heads = request["input_ids"], request["model"], 3
+{edit}
+tensors = {{f"layers.{{i}}.{{side}}": numpy.ones((heads, len(ids), 16), "f") for i in range(3) for side in ("key", "value")}}
+save_file({{**tensors, "input_ids": numpy.array(ids)}}, sys.argv[-1], {{"format": "driftmatrix-kv", "version": "1", "model": model}})
+"""
+
+
+@pytest.mark.parametrize(
+    ("edit", "verdict", "words"),
+    [
+        ("", "drift", "floor"),
+        ("ids = [1] + ids", "error", "[1] added at position 0"),
+        ("model = 'some/other'", "error", "some/other"),
+        ("heads = 2", "error", "shape"),
+        ("sys.exit('device lost')", "error", "exited with 1: device lost"),
+        ("sys.exit(0)", "error", "wrote no KV file"),
+    ],
+)
+def test_a_commands_wrong_result_is_never_a_pass(tiny, edit, verdict, words):
+    record = audit(
+        tiny(), prefill="command", prefill_command=(sys.executable, "-c", WRITER.format(edit=edit)), requests=1
+    )
+    assert (record["verdict"], words in record["finding"]) == (verdict, True), record["finding"]
+
+
+def test_a_command_and_its_children_are_stopped_at_the_time_limit(tiny, tmp_path):
+    script = f"sleep 100 & echo $! > {tmp_path}/pid; wait"
+    record = audit(tiny(), prefill="command", prefill_command=("sh", "-c", script), prefill_timeout=1)
+    assert "ran past prefill.timeout=1" in record["finding"]
+    child = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE

@@ -1,0 +1,149 @@
+import json
+import os
+
+import pytest
+import torch
+
+from driftmatrix.plan.names import SERVERS
+from tests.cells import SMOLLM2, audit, cli, live_rows, load, plain_pass, session
+from tests.fakes import fake_server
+from tests.llama_server import free_port, serving
+from tests.tiny import BOS, EOS
+
+
+@pytest.fixture(scope="module")
+def fake(tiny):
+    """A fake of any dialect, with a tiny model behind it."""
+
+    def start(dialect, theta=50000.0, temperature=1.0, **switches):
+        module = load(tiny(), torch.bfloat16, rope_parameters={"rope_type": "default", "rope_theta": theta})
+
+        def engine(ids):
+            return (plain_pass(module, ids)[0][-1].float() / temperature).tolist()
+
+        switches.setdefault("piece", lambda token: f" t{token}".encode())
+        return fake_server(dialect, engine, eos_ids=(EOS,), **switches)
+
+    return start
+
+
+def audited(tiny, server, **keys):
+    return audit(tiny(), server=server.dialect, server_url=server.url, **{"input": 20, **keys})
+
+
+@pytest.mark.parametrize("dialect", SERVERS)
+def test_a_healthy_server_passes_and_a_wrong_one_drifts(tiny, fake, dialect):
+    with fake(dialect) as healthy, fake(dialect, theta=500.0) as wrong:
+        good, bad = audited(tiny, healthy), audited(tiny, wrong)
+    assert (good["verdict"], good["evidence"], good["weak"]) == ("noise", ["top_logprobs"], False), good["finding"]
+    assert bad["verdict"] == "drift"
+    assert {"width", "padding", "batch"} <= set(good["not_applied"])
+
+
+def test_ids_alone_are_weak_evidence_but_still_show_a_gross_fault(tiny, fake):
+    with fake("vllm", evidence="ids") as healthy, fake("vllm", theta=50.0, evidence="ids") as wrong:
+        good, bad = audited(tiny, healthy), audited(tiny, wrong)
+    assert (good["verdict"], good["weak"], good["evidence"]) == ("noise", True, ["ids"])
+    assert (bad["verdict"], bad["cause"]) == ("drift", "unexplained")
+
+
+def test_text_alone_passes_weakly_when_equal_and_is_otherwise_inconclusive(tiny, fake):
+    free = audit(tiny(), input=20, requests=1)["requests"][0]["reference"]
+
+    def says(text):
+        return lambda reply: reply["choices"][0].update(text=text)
+
+    for text, verdict in ((free["text"], "noise"), ("something else", "inconclusive")):
+        with fake("openai", evidence="text", tamper=says(text)) as server:
+            record = audited(tiny, server, requests=1)
+        assert (record["verdict"], record["weak"], record["evidence"]) == (verdict, True, ["text"])
+
+
+@pytest.mark.parametrize(
+    ("switches", "cause", "stage", "words"),
+    [
+        ({"bos": BOS}, "prompt_ids", "input", f"[{BOS}] added"),
+        ({"penalty": 1.7}, "sampling", "decode", "repetition penalty"),
+        ({"penalty": 1.7, "evidence": "ids"}, "sampling", "unexplained", "repetition penalty"),
+        ({"temperature": 0.7}, "sampling", "unexplained", "temperature of 0.7"),
+    ],
+)
+def test_a_servers_own_causes_are_named(tiny, fake, switches, cause, stage, words):
+    with fake("vllm", **switches) as server:
+        record = audited(tiny, server, input=60, output=32, requests=1)
+    assert (record["verdict"], record["cause"], record["stage"]) == ("drift", cause, stage), record["finding"]
+    assert words in record["finding"]
+
+
+def test_a_short_reply_is_an_error(tiny, fake):
+    with fake("sglang", short=3) as server:
+        record = audited(tiny, server)
+    assert (record["verdict"], "13 of 16" in record["finding"]) == ("error", True)
+
+
+def test_requests_are_in_flight_together_and_retries_are_counted(tiny, fake):
+    with fake("vllm", gather=3, busy=2) as server:
+        record = audited(tiny, server, concurrency=3, requests=3, output=4)
+    assert server.peak == 3
+    assert sum(request["served"]["retries"] for request in record["requests"]) == 2
+
+
+def test_server_probes_find_a_bad_prefix_cache_and_a_bad_second_server(tiny, fake):
+    with fake("vllm", theta=500.0) as second, fake("vllm", warm_engine=second.engine) as first:
+        probes = ("repeat", "solo", "prefix_cache", "kv_replay")
+        record = audited(tiny, first, probes=probes, concurrency=2, server_compare_url=second.url)
+    verdicts = {probe["probe"]: probe["verdict"] for probe in record["probes"]}
+    assert record["verdict"] == "noise"
+    assert verdicts == {
+        "repeat": "noise",
+        "solo": "noise",
+        "prefix_cache": "drift",
+        "compare": "drift",
+        "kv_replay": "skipped",
+    }
+
+
+def test_the_api_key_reaches_the_server_and_nothing_else(tiny, fake, tmp_path):
+    key = "sk-a-very-secret-value"
+    with fake("vllm", key=key) as good, fake("vllm", key="another") as echoing:
+        words = [f"model={tiny()}", "server=vllm", f"server.url={good.url},{echoing.url}", "server.api_key_env=MY_VAR"]
+        done = cli(
+            "quick",
+            *words,
+            "input=20",
+            "output=4",
+            "concurrency=1",
+            f"out={tmp_path}",
+            env={**os.environ, "MY_VAR": key},
+        )
+    rows = live_rows(tmp_path)
+    assert (done.returncode, [row["verdict"] for row in rows]) == (3, ["error", "noise"])
+    assert rows[1]["cell"]["width"] is None
+    assert key not in done.stdout + done.stderr + "".join(p.read_text() for p in tmp_path.rglob("*") if p.is_file())
+
+
+def test_a_dead_server_is_an_error_before_any_weights_load(tiny):
+    model = tiny(seed=5)
+    record = audit(model, server="llamacpp", server_url=f"http://127.0.0.1:{free_port()}", server_retries=0)
+    assert record["verdict"] == "error"
+    assert not session(model).workshop.weights._models
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize(
+    ("kind", "precision", "verdict", "cause"),
+    [
+        ("f16", "fp16", "noise", None),
+        ("q4_0", "bf16", "drift", "unexplained"),
+        ("wrong_rope", "bf16", "drift", "rope_pairing"),
+    ],
+)
+def test_a_real_llama_server_gets_the_right_verdict(tmp_path, kind, precision, verdict, cause):
+    prompts = tmp_path / "prompts.json"
+    prompts.write_text(
+        json.dumps([{"prompt": "The river rose all night, and by morning"}, {"prompt": "오늘 날씨가 좋다 🙂"}])
+    )
+    with serving(kind) as url:
+        keys = {"prompts": str(prompts), "input": None, "requests": 2 if kind == "f16" else 1, "precision": precision}
+        record = audit(SMOLLM2, server="llamacpp", server_url=url, **keys)
+    assert (record["verdict"], record["cause"]) == (verdict, cause), record["finding"]

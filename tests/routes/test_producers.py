@@ -60,8 +60,10 @@ from safetensors.numpy import save_file
 request = json.load(open(sys.argv[-2]))
 ids, model, heads = request["input_ids"], request["model"], 3
 {edit}
-tensors = {{f"layers.{{i}}.{{side}}": numpy.ones((heads, len(ids), 16), "f") for i in range(3) for side in ("key", "value")}}
-save_file({{**tensors, "input_ids": numpy.array(ids)}}, sys.argv[-1], {{"format": "driftmatrix-kv", "version": "1", "model": model}})
+names = [f"layers.{{i}}.{{side}}" for i in range(3) for side in ("key", "value")]
+tensors = {{name: numpy.ones((heads, len(ids), 16), "f") for name in names}}
+metadata = {{"format": "driftmatrix-kv", "version": "1", "model": model}}
+save_file({{**tensors, "input_ids": numpy.array(ids)}}, sys.argv[-1], metadata)
 """
 
 

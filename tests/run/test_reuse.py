@@ -38,8 +38,9 @@ def test_neither_reuse_nor_spooling_changes_a_verdict_token_or_first_difference(
 def test_reference_and_oracle_run_once_across_cells_and_output_lengths(tiny, tmp_path, monkeypatch):
     calls = []
     for owner, name in ((Reference, "prefill"), (Reference, "decode"), (one_pass, "prefill"), (one_pass, "score")):
+        real = getattr(owner, name)
 
-        def counted(*arguments, real=getattr(owner, name), name=name):
+        def counted(*arguments, real=real, name=name):
             calls.append(name)
             return real(*arguments)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from driftmatrix.causes.span import IMPROVEMENT, Side, Span
-from driftmatrix.judge.judgement import Judgement, Yardstick, prompt_change, step_errors
+from driftmatrix.judge.judgement import Judgement, Yardstick, step_errors
 from driftmatrix.models.alteration import Alteration, Altered
 from driftmatrix.models.model import Model
 from driftmatrix.routes.one_pass import prefill, score
@@ -26,7 +26,7 @@ class Case:
     def span(self) -> Span | None:
         """The prompt's cache if that is off the floor, or else the decoder's own; None if neither is, or is seen."""
         live, oracle, floor = self.live, self.stick.oracle, self.stick.floor
-        if not (live.kv and oracle.kv and floor.kv) or prompt_change(self.request, live):
+        if not (live.kv and oracle.kv and floor.kv):
             return None
         intact = live.readback is None or live.readback["exact"] == live.readback["total"]
         held = live.produced.kv if live.produced and intact else live.kv  # before the handover rounded it

@@ -12,6 +12,9 @@ from driftmatrix.judge.ratio import rms
 
 IN_STORAGE = True
 
+_COARSEST = 0.3
+"""Relative RMS. Four bits cost up to about 0.2; any values at all lie on some grid that costs more."""
+
 _Snap = Callable[[Tensor, Tensor], Tensor | None]
 """From live's values and others, to the others on live's grid; None if live has no such grid."""
 
@@ -27,7 +30,9 @@ def _unrounded(span: Span, snap: _Snap, layer: int, side: int) -> Tensor:
     """The truth, plus whatever part of live's error is more than the nearest point of the grid has."""
     live, truth = span.pair(layer, side)
     nearest = snap(live, truth)
-    return live if nearest is None else truth + ((live - truth).abs() - (nearest - truth).abs()).clamp(min=0)
+    if nearest is None or (nearest - truth).norm() > _COARSEST * truth.norm():
+        return live
+    return truth + ((live - truth).abs() - (nearest - truth).abs()).clamp(min=0)
 
 
 def _grids(dim: int) -> Iterator[tuple[str, _Snap]]:
@@ -44,12 +49,9 @@ def _fixed(live: Tensor, other: Tensor) -> Tensor | None:
     heads = []
     for ours, theirs in zip(live, other, strict=True):
         grid = ours.unique()
-        if not 8 <= len(grid) <= min(256, len(theirs.bfloat16().unique()) / 1.5):
-            heads.append(ours * torch.nan)
-            continue
-        heads.append(grid[torch.bucketize(theirs.contiguous(), (grid[1:] + grid[:-1]) / 2)])
-    snapped = torch.stack(heads)
-    return torch.where(snapped.isnan(), other, snapped)
+        coarse = 8 <= len(grid) <= min(256, len(theirs.bfloat16().unique()) / 1.5)
+        heads.append(grid[torch.bucketize(theirs.contiguous(), (grid[1:] + grid[:-1]) / 2)] if coarse else theirs)
+    return torch.stack(heads)
 
 
 def _scaled(name: str, size: int, live: Tensor, other: Tensor) -> Tensor | None:
@@ -61,8 +63,11 @@ def _scaled(name: str, size: int, live: Tensor, other: Tensor) -> Tensor | None:
     step = ((ours - zero).abs().amax(axes, keepdim=True) / levels).clamp(min=1e-30)
 
     def snapped(values: Tensor) -> Tensor:
-        units = ((values - zero) / step).clamp(-levels, levels)
-        return (units.to(torch.float8_e4m3fn).to(units.dtype) if name == "FP8" else units.round()) * step + zero
+        units = (values - zero) / step
+        if name != "FP8":
+            return units.round() * step + zero
+        beyond = units - units.clamp(-levels, levels)  # clipping is another fault, so it is not rounded away
+        return ((units - beyond).to(torch.float8_e4m3fn).to(units.dtype) + beyond) * step
 
     nearest = snapped(theirs)
     # Storing the grid in BF16 blurs it, but live must still be far closer to it than values that never met it.

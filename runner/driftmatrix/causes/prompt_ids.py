@@ -1,20 +1,13 @@
-"""Live ran other ids than were sent. A server may say so; in a cache, layer 0's V gives the tokens away."""
+"""Live ran other ids than were sent, without saying so. Layer 0's V gives the tokens away."""
 
 import torch
 
-from driftmatrix.causes.case import Case
 from driftmatrix.causes.fit import Fit, confirmed
 from driftmatrix.causes.span import Span
 from driftmatrix.judge.bounds import BOUNDS
-from driftmatrix.judge.judgement import prompt_change
 from driftmatrix.judge.ratio import rms
 from driftmatrix.judge.tokens import describe_edit
 from driftmatrix.models.alteration import Alteration, rope_of
-
-
-def in_output(case: Case) -> Fit | None:
-    change = prompt_change(case.request, case.live)
-    return Fit(change) if change else None
 
 
 def in_cache(span: Span) -> Fit | None:

@@ -71,8 +71,8 @@ def prompt_change(request: Request, live: Trace) -> str | None:
 def judge(request: Request, live: Trace, reference: Trace, stick: Yardstick | None, forced: int = 0) -> Judgement:
     """`reference` decoded freely. `stick` is None only for text. Live's first `forced` tokens were not its choice."""
     evidence = evidence_in(live)
-    if change := prompt_change(request, live):
-        return Judgement("drift", f"Live ran another prompt: {change}.", evidence)
+    if prompt_change(request, live):
+        return Judgement("drift", "Live ran another prompt than was sent.", evidence)
     if live.tokens is None or stick is None:
         if live.text and live.text == reference.text:
             return Judgement("noise", "The text is the reference's. Weak evidence: text alone.", evidence)
@@ -85,7 +85,8 @@ def judge(request: Request, live: Trace, reference: Trace, stick: Yardstick | No
     steps, slots = step_errors(live, stick), _slots(live, stick)
     if place := _not_finite(live, slots):
         return Judgement("drift", f"NaN or infinity {place}.", evidence, slots=slots)
-    if place := _not_finite(stick.oracle, None) or _not_finite(stick.floor, None):
+    no_floor = "in the cache" if slots and not slots.floor.isfinite().all() else None
+    if place := no_floor or _not_finite(stick.oracle, None) or _not_finite(stick.floor, None):
         reason = f"The reference itself has NaN or infinity {place}, so there is no floor. Use a wider precision."
         return Judgement("inconclusive", reason, evidence)
     ratios = [*(slots.ratios(stick.experts) if slots else ()), *(steps.ratios(stick.experts) if steps else ())]

@@ -1,11 +1,13 @@
 """Stored weights computed in a wider dtype, without a second copy of them."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
@@ -45,6 +47,18 @@ def _fp64() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+def _derived_buffers(module: Any) -> dict[str, Tensor]:
+    """Constants that come from the config, such as RoPE's frequencies, made anew: loading rounded them."""
+
+    def weightless(_part: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(weightless):
+        fresh = type(module)(copy.deepcopy(module.config))
+    stored = fresh.state_dict()
+    return {name: buffer for name, buffer in fresh.named_buffers(remove_duplicate=False) if name not in stored}
+
+
 class Upcast(Model):
     """Each weight is widened when it is used and then dropped, which is bit-equal to widening all of them first."""
 
@@ -53,17 +67,16 @@ class Upcast(Model):
         self._precision = _fp64 if dtype == torch.float64 else nullcontext
         if dtype == torch.float64:
             module.config._experts_implementation = "eager"  # the grouped kernel has no FP64
+        with self._precision():
+            derived = _derived_buffers(module)
+        for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+            if buffer.is_floating_point():
+                owner, _, leaf = name.rpartition(".")
+                setattr(module.get_submodule(owner), leaf, derived.get(name, buffer).to(buffer.device, dtype))
         for part in list(module.modules()):
             for name, weight in list(part.named_parameters(recurse=False)):
                 if weight.is_floating_point() and weight.dtype != dtype:
                     parametrize.register_parametrization(part, name, _Widen(dtype), unsafe=True)
-            for name, buffer in list(part.named_buffers(recurse=False)):
-                if buffer.is_floating_point():
-                    setattr(part, name, buffer.to(dtype))
-            if dtype == torch.float64 and hasattr(part, "config") and "Rotary" in type(part).__name__:
-                with _fp64():  # the frequencies were rounded to FP32 when they were made
-                    for name, buffer in type(part)(part.config).named_buffers():
-                        setattr(part, name, buffer.to(stored.device))
         super().__init__(module, dtype)
 
     @contextmanager

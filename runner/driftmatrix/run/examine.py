@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from driftmatrix.causes import diagnose
 from driftmatrix.causes.case import Case
 from driftmatrix.judge.divergence import diverge
-from driftmatrix.judge.judgement import Judgement, judge, same_trace
+from driftmatrix.judge.judgement import Judgement, judge, prompt_change, same_trace
 from driftmatrix.judge.tokens import first_difference, first_end
 from driftmatrix.kv.spool import spooled
 from driftmatrix.probes import investigate
@@ -107,11 +107,14 @@ def examine(
             margin_steps=min(margins, default=None),
             oracle_prefers=divergence["oracle_prefers"],
         )
-    explanation, answers = investigate(subject, facts)
-    cause = None
-    if judgement.verdict == "drift" and subject.stick:
+    cause: Cause | None = None
+    if change := prompt_change(request, live):
+        cause = {"name": "prompt_ids", "detail": change, "also": []}
+    elif judgement.verdict == "drift" and subject.stick:
         models = (baseline.oracle_model(), baseline.floor_model())
         cause = diagnose(Case(request, live, subject.stick, judgement, *models, baseline.scratch))
+        facts = replace(facts, prompt_changed=facts.prompt_changed or cause["name"] == "prompt_ids")
+    explanation, answers = investigate(subject, facts)
     differences = [first_difference(trace.tokens, free.tokens or ()) for trace in runs.distinct if trace.tokens]
     earliest = min(differences, key=_order, default=None)
     return Examined(subject, runs, judgement, earliest, divergence, explanation, answers, cause)

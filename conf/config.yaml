@@ -31,6 +31,7 @@ prefill:
   device: null       # the cell's
   precision: null    # the cell's
   attention: null    # the model's default kernel
+  matmul: null       # torch's own kernel
   backend: null
   command: null
   timeout: 600

@@ -100,6 +100,19 @@ def test_an_fp32_head_gives_logits_between_bf16_steps_over_a_bf16_cache(tiny):
     assert not torch.equal(trace.logits, trace.logits.bfloat16().float())
 
 
+def test_widened_matmul_multiplies_in_fp32_and_stays_at_the_bf16_floor(tiny, monkeypatch):
+    linear, dtypes = torch.nn.functional.linear, set()
+
+    def spy(x, weight, bias=None):
+        dtypes.add((x.shape[1], x.dtype))
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", spy)
+    ((_, trace),) = serve(tiny("qwen2"), prefill_matmul="widened", requests=1)
+    assert (dtypes, trace.produced.kv[0][0].dtype) == ({(40, torch.float32), (1, torch.bfloat16)}, torch.bfloat16)
+    assert audit(tiny("qwen2"), prefill_matmul="widened")["verdict"] in ("noise", "exact")
+
+
 def test_context_is_the_capacity_of_a_lane(tiny):
     with pytest.raises(RouteError, match="do not fit a lane of 48"):
         serve(tiny(), input=40, output=9, context=48)

@@ -73,6 +73,8 @@ def axes_of(rows: Iterable[Row]) -> Axes:
             untested["every cell" if len(ignored) == len(cells) else cell_numbers(list(ignored))].append(key)
         if not tested or (follows and key in _ALIASES):
             continue
+        if not differs and _is_idle(key, tested[0]):
+            continue
         if differs:
             fixed[key] = _FOLLOWS[key][0]
         elif (value := tested[0].cell.get(key)) not in (None, []) or key in _NULL_MEANS:
@@ -84,6 +86,11 @@ def axes_of(rows: Iterable[Row]) -> Axes:
 def key_list(keys: Collection[str]) -> str:
     """Keys in a sentence, where a group such as `prefill` stands for its fields."""
     return ", ".join(key for key in keys if "." not in key or key.partition(".")[0] not in keys)
+
+
+def _is_idle(key: str, row: Row) -> bool:
+    """A switch that is off, or a setting of a producer that did not run."""
+    return row.cell.get(key) is False or (key == "prefill.timeout" and row.cell.get("prefill") != "command")
 
 
 def _only_follows(key: str, cells: list[Row]) -> bool:

@@ -61,7 +61,7 @@ def choice_ratio(tokens: Sequence[int], oracle: Tensor, reference: Tensor, dtype
     floor = torch.maximum(rms(centred(reference.gather(1, ids).double() - best)), rounding(rms(best.double()), dtype))
     behind = best[:, 0] - oracle[range(len(tokens)), list(tokens)]
     step = int(behind.argmax())
-    where = f"at output {step}, where the oracle puts live's token {float(behind[step]):.3g} nats behind"
+    where = f"at output {step}, with live's token {float(behind[step]):.3g} nats behind"
     return extreme("choice", float(behind[step] / floor.max()), len(tokens), where)
 
 

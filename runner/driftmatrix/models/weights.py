@@ -15,6 +15,7 @@ from driftmatrix.checkpoint.shape import kv_shape
 from driftmatrix.checkpoint.shards import shard_names
 from driftmatrix.errors import RouteError
 from driftmatrix.models.attention import live_twin
+from driftmatrix.models.matmul import with_widened_matmul
 from driftmatrix.models.model import DTYPES, Model, OwnCache
 from driftmatrix.models.upcast import Upcast
 from driftmatrix.plan.names import Precision
@@ -65,9 +66,13 @@ class Weights:
             return plain
         return self._once((precision, device), plain.dtype, lambda: _with_fp32_head(plain))
 
-    def live(self, precision: Precision, device: str, kernel: str | None = None) -> Model:
+    def live(self, precision: Precision, device: str, kernel: str | None = None, widened: bool = False) -> Model:
         plain = self.reference(precision, device)
-        return self._once(("live", precision, device, kernel), plain.dtype, lambda: live_twin(plain, kernel))
+
+        def make() -> Model:
+            return live_twin(with_widened_matmul(plain) if widened else plain, kernel)
+
+        return self._once(("live", precision, device, kernel, widened), plain.dtype, make)
 
     def oracle(self, dtype: torch.dtype, device: str) -> Model:
         stored = self._loaded(self.stored_dtype, device)

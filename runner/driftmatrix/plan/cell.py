@@ -44,6 +44,7 @@ class Cell:
     prefill_device: str = "cpu"
     prefill_precision: Precision = "fp32"
     prefill_attention: str | None = None
+    prefill_matmul: str | None = None
     prefill_backend: str | None = None
     prefill_command: tuple[str, ...] | None = None
     prefill_timeout: float = 600

@@ -24,6 +24,7 @@ def check_cell(cell: Cell, checkpoint: Checkpoint) -> None:
         ("prefill.command", cell.prefill_command, "command"),
         ("prefill.backend", cell.prefill_backend, "graph"),
         ("prefill.attention", cell.prefill_attention, "transformers"),
+        ("prefill.matmul", cell.prefill_matmul, "transformers"),
     ):
         if value and cell.prefill != producer:
             raise InputError(f"{key} has no effect with prefill={cell.prefill}. Add prefill={producer}, or remove it.")

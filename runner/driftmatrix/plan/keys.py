@@ -36,6 +36,7 @@ CELL_KEYS: dict[str, Kind] = {
     "prefill.device": optional(_DEVICE),
     "prefill.precision": optional(PRECISION),
     "prefill.attention": optional(choice(("eager", "sdpa"))),
+    "prefill.matmul": optional(choice(("widened",))),
     "prefill.backend": optional(pattern(r"[\w-]+", "give the name of a torch.compile back end, such as inductor.")),
     "prefill.command": optional(several(TEXT)),
     "prefill.timeout": SECONDS,

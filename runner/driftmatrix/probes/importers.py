@@ -25,7 +25,7 @@ def probe(subject: Subject) -> Answer:
     readback: Readback = {"exact": sum(c["exact"] for c in counts), "total": sum(c["total"] for c in counts)}
     text = (
         f"Decode logits are {'' if equal else 'not '}bit-equal between the direct and the paged importer, "
-        f"and {readback['exact']}/{readback['total']} readbacks are exact."
+        f"and {readback['exact']}/{readback['total']} readbacks of the request are exact."
     )
     intact = readback["exact"] == readback["total"]
     verdict = "exact" if intact and equal else tried.verdict if intact and tried.verdict != "exact" else "drift"

@@ -38,7 +38,7 @@ def _unshaped(subject: Subject) -> Tried | None:
     cell, tokens = subject.cell, len(subject.request.ids)
     if not isinstance(subject.route, LiveRoute):
         return None
-    plain = replace(cell.alone(), width=cell.reference_width, padding="none")
+    plain = replace(cell.alone(), width=cell.reference_width, padding="none", input=tokens)
     if cell.batch == 1 and cell.width in (tokens, None) and plain.width is None:
         return None  # it already is
     (prefilled,) = subject.route.varied(plain).prefill([subject.request])

@@ -29,7 +29,7 @@ def explain(facts: Facts) -> Explanation:
     stages = _faulty(facts) if drift else _changing(facts)
     stage = stages[0] if stages else "unexplained"
     sentences = [_opening(facts), *(_fault_sentences if drift else _rounding_sentences)(facts, stage)]
-    if stage == "unexplained":
+    if stage == "unexplained" and (facts.probed or not drift):
         sentences.append(_ruled_out(facts))
     if facts.solo and facts.solo.changed_bits and (not facts.solo.drifts if drift else facts.solo.gives == "reference"):
         sentences.append("It goes away when the request runs alone.")

@@ -72,5 +72,6 @@ class TransformersProducer:
 
 
 def make(cell: Cell, workshop: Workshop) -> TransformersProducer:
-    model = workshop.weights.live(cell.prefill_precision, cell.prefill_device, cell.prefill_attention)
+    widened = cell.prefill_matmul == "widened"
+    model = workshop.weights.live(cell.prefill_precision, cell.prefill_device, cell.prefill_attention, widened)
     return TransformersProducer(model, cell.width, cell.padding, cell.prefill_precision)

@@ -5,7 +5,6 @@
 It uses the `plain` prompts only, which leaves `holdout` for measuring error rates.
 """
 
-import os
 import random
 import sys
 import tempfile
@@ -42,7 +41,7 @@ def main(model, precision, count, *producers):
     rng, checkpoint = random.Random(0), locate(model)
     check_supported(checkpoint)
     weights, tokenizer = Weights(checkpoint), Tokenizer(checkpoint)
-    seen, verdicts, dump = defaultdict(list), defaultdict(int), []
+    seen, verdicts = defaultdict(list), defaultdict(int)
     with tempfile.TemporaryDirectory() as name:
         workshop = Workshop(weights, Path(name))
         for _ in range(int(count) // 2):
@@ -55,21 +54,8 @@ def main(model, precision, count, *producers):
             for request, trace in LiveRoute(cell, workshop).serve(requests):
                 judgement = baseline.judge(request, trace)
                 verdicts[judgement.verdict] += 1
-                dump.append(
-                    (
-                        cell.values(),
-                        request.name,
-                        vars(judgement.slots),
-                        vars(judgement.steps),
-                        [vars(r) for r in judgement.ratios],
-                    )
-                )
                 for ratio in judgement.ratios:
                     seen[ratio.name, cell.input + cell.output >= 16].append(ratio.ratio)
-    if os.environ.get("DUMP"):
-        import torch
-
-        torch.save(dump, os.environ["DUMP"])
     print(model, precision, dict(verdicts))
     for name, bound in BOUNDS.items():
         long, short = (max(seen[name, enough], default=0) for enough in (True, False))

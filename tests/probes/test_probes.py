@@ -170,3 +170,28 @@ def test_a_probe_that_fails_costs_only_its_own_row(tiny):
 
     record = audit(tiny(), Once, probes=("lane_reuse",))
     assert (record["verdict"], answers(record)["lane_reuse"]["verdict"]) == ("exact", "error")
+
+
+def test_a_decoder_that_is_wrong_in_another_way_each_time_is_nondeterminism(tiny):
+    record = audit(tiny(), with_head(lambda logits: logits + torch.randn_like(logits)), repeats=2)
+    assert (record["verdict"], record["stage"], record["other_stages"]) == ("drift", "nondeterminism", ["head"])
+
+
+def test_a_borderline_prompt_slot_does_not_take_the_blame_for_a_clear_decode_fault(tiny):
+    def nudge(kv, _producer):
+        kv[1][1][0, 20] *= 1.06
+        return kv
+
+    assert audit(tiny(), planted(cache=nudge), requests=1)["verdict"] == "inconclusive"
+    record = audit(tiny(), planted(cache=nudge, decoder=Alteration(positions=lambda p: p + 1)), requests=1)
+    assert (record["stage"], record["cause"]) == ("decode", "positions")
+
+
+def test_an_overflow_that_the_reference_shares_is_traced_to_its_first_layer(tiny, tmp_path):
+    shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"] *= 1e5
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    record = audit(str(tmp_path), precision="fp16")
+    assert (record["verdict"], record["stage"], record["cause"]) == ("drift", "producer", "overflow")
+    assert "first appears in layer 1" in record["finding"]

@@ -60,7 +60,9 @@ def test_a_control_that_changed_no_bit_rules_nothing_out():
 
 
 def test_without_the_controls_the_stage_is_unexplained_and_says_what_was_ruled_out():
-    explanation = explain(replace(SHORT_PROMPT, own_shape=None, probed=frozenset({"kv_repeat", "padded_prefill"})))
+    explanation = explain(
+        replace(SHORT_PROMPT, own_shape=None, steady=True, probed=frozenset({"kv_repeat", "padded_prefill"}))
+    )
     assert (explanation.stage, explanation.settled) == ("unexplained", False)
     assert explanation.finding.endswith("Ruled out: padding, nondeterminism.")
 

@@ -147,3 +147,11 @@ def test_a_real_llama_server_gets_the_right_verdict(tmp_path, kind, precision, v
         keys = {"prompts": str(prompts), "input": None, "requests": 2 if kind == "f16" else 1, "precision": precision}
         record = audit(SMOLLM2, server="llamacpp", server_url=url, **keys)
     assert (record["verdict"], record["cause"]) == (verdict, cause), record["finding"]
+
+
+def test_one_bad_reply_does_not_hide_the_drift_of_the_others(tiny, fake):
+    replies = iter([None, None, b"not json"])
+    with fake("vllm", theta=50.0, tamper=lambda _reply: next(replies)) as server:
+        record = audited(tiny, server, requests=3)
+    assert [request["verdict"] for request in record["requests"]] == ["drift", "drift", "error"]
+    assert record["verdict"] == "drift"

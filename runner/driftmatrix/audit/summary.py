@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from driftmatrix.audit.row import MISSING, STALE, Row, fails, is_weak, live_rows, passes, requests_of, tokens_differ
 from driftmatrix.audit.rules import separating
 from driftmatrix.audit.text import count, one_line
+from driftmatrix.records.types import Repeats
 from driftmatrix.verdict import FAILS, HOLDS, VERDICTS, Gate, Verdict
 
 _DEMANDS: dict[Gate, str] = {
@@ -88,7 +89,7 @@ def _caveats(live: list[Row], gate: Gate) -> Iterator[str]:
         )
     elif len(passing) == len(live) and all(row.record and row.record["tokens_equal"] for row in live):
         yield "Live gave the reference's output for every request."
-    if unsteady := sum(any(not request["repeats"]["bit_equal"] for request in requests_of(row)) for row in live):
+    if unsteady := sum(any(_unsteady(request["repeats"]) for request in requests_of(row)) for row in live):
         yield f"Repeats of the same request are not bit-equal in {count(unsteady, 'cell')}."
     if weak := sum(map(is_weak, passing)):
         yield f"The pass is weak in {count(weak, 'cell')}: token ids or text alone cannot show a small fault."
@@ -98,3 +99,7 @@ def _rule(opening: str, failing: list[Row], passing: list[Row]) -> Iterator[str]
     if rules := separating(failing, passing):
         rivals = f" These cells fit another rule as well: {rules[1]}." if len(rules) > 1 else ""
         yield f"{opening} {rules[0]}.{rivals}"
+
+
+def _unsteady(repeats: Repeats) -> bool:
+    return repeats["count"] > 1 and not repeats["bit_equal"]

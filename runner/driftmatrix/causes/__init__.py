@@ -9,8 +9,10 @@ from types import ModuleType
 from driftmatrix.causes.case import Case
 from driftmatrix.causes.fit import Fit
 from driftmatrix.causes.span import Span
+from driftmatrix.errors import describe
 from driftmatrix.judge.ratio import times
 from driftmatrix.judge.slots import SIDES
+from driftmatrix.records.provenance import scrubbed
 from driftmatrix.records.types import Cause
 
 # Simplest first: where two fit, the earlier is named.
@@ -38,6 +40,14 @@ CAUSES = (
 
 
 def diagnose(case: Case) -> Cause:
+    """The drift is proven already, so a search that fails, as for want of memory, costs only the name."""
+    try:
+        return _diagnose(case)
+    except Exception as error:
+        return {"name": "unexplained", "detail": f"the search failed: {scrubbed(describe(error))}", "also": []}
+
+
+def _diagnose(case: Case) -> Cause:
     modules = {name: import_module(f"{__name__}.{name}") for name in CAUSES}
     span = case.span()
     if span is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from driftmatrix.causes.span import IMPROVEMENT, Side, Span
-from driftmatrix.judge.judgement import Judgement, Yardstick, step_errors
+from driftmatrix.judge.judgement import Judgement, Yardstick, drifting, step_errors
 from driftmatrix.models.alteration import Alteration, Altered
 from driftmatrix.models.model import Model
 from driftmatrix.routes.one_pass import prefill, score
@@ -39,10 +39,9 @@ class Case:
                     live.tokens[:-1], len(self.request.ids), live.decoded_kv, *sides, self.stick.kv_dtype, self.scratch
                 )
             )
-        # A span that is only just over a bound is no lead, if the other is clearly over.
-        clear = (span for span in spans if any(ratio.beyond for ratio in span.slots.ratios()))
-        measured = {ratio.name for ratio in self.judgement.ratios if ratio.beyond}
-        return next(clear, None) or next((span for span in spans if span.off and measured & {"layer", "slot"}), None)
+        in_cache = any(ratio.beyond for ratio in self.judgement.ratios if ratio.name in ("layer", "slot"))
+        drifts = drifting([span.slots for span in spans], self.stick.experts, leads=in_cache)
+        return next((span for span, drift in zip(spans, drifts, strict=True) if drift and span.off), None)
 
     def with_logits(self, oracle: Tensor, floor: Tensor) -> float | None:
         """The error of live's logits or logprobs against these, if that is at the floor and well under what it was."""

@@ -18,13 +18,15 @@ def in_cache(span: Span) -> Fit | None:
     fitted = _fitted(span, learned=rope is None)
     if fitted is None:
         return None
+    offsets = fitted - span.positions
+    jumps = torch.diff(offsets, prepend=torch.zeros(1, dtype=offsets.dtype)).nonzero().flatten().tolist()
+    if len(jumps) > max(1, len(fitted) / 4):  # with a position for each token, RoPE left out or doubled would fit too
+        return None
     ratio = None
     if rope:
         ratio = span.applied(retuned(span, rope, lambda _true: fitted[:, None] * rope.frequencies.double()))
     if ratio is None:
         ratio = span.rerun(Alteration(positions=lambda _true: fitted[None]))
-    offsets = fitted - span.positions
-    jumps = torch.diff(offsets, prepend=torch.zeros(1, dtype=offsets.dtype)).nonzero().flatten().tolist()
     said = ", ".join(f"token {span.start + jump} has position {int(fitted[jump])}" for jump in jumps[:3])
     return confirmed(ratio, f"{said}{', ...' * (len(jumps) > 3)}, counting on from there", "at those positions")
 
@@ -38,7 +40,7 @@ def _fitted(span: Span, learned: bool) -> Tensor | None:
     # Learned positions end with their table; RoPE goes on both ways.
     options = torch.arange(limit) if learned else torch.arange(-end, end + min(limit, 16384))
     fitted = span.positions
-    for _ in range(min(256, max(32, len(span.ids) // 4))):
+    for _ in range(2 + min(256, len(span.ids) // 4)):
         wrong = (rms(span.first_layer(span.ids, fitted) - live) > reach).flatten(1).any(1).nonzero()
         if not len(wrong):
             return fitted

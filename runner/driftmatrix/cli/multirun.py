@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -77,8 +77,9 @@ def sweep(
         config.hydra.sweep.dir = folder
         launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
         overrides = [[f"+job_file={literal(str(path))}", f"hydra.sweep.dir={literal(folder)}"] for path in jobs]
-        for result in launcher.launch(overrides, initial_job_idx=0):
-            _ = result.return_value  # raises what the job raised
+        with redirect_stdout(sys.stderr):  # launchers log there, and it is for results alone
+            for result in launcher.launch(overrides, initial_job_idx=0):
+                _ = result.return_value  # raises what the job raised
 
     plan = make_plan(matrix, files, read_overrides(arguments), load)
     kind = str(config.hydra.launcher._target_).rpartition(".")[2]

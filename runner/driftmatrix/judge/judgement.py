@@ -1,5 +1,6 @@
 """The verdict on one trace."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -106,8 +107,8 @@ def weigh(ratios: list[Ratio], steps: Steps | None, slots: Slots | None, experts
         return "drift", f"The error is {beyond[0]}."
     if over and experts and over[0].beyond:
         return "inconclusive", (
-            f"The error is {over[0]}, and at the floor elsewhere. A healthy router can flip and do that; "
-            "precision=fp32 would settle it."
+            f"The error is {over[0]}, but most positions are at the floor. In a mixture of experts that decides "
+            "nothing, as a healthy router can flip; precision=fp32 would settle it."
         )
     if over:
         return "inconclusive", (
@@ -120,6 +121,12 @@ def weigh(ratios: list[Ratio], steps: Steps | None, slots: Slots | None, experts
         return "inconclusive", f"Only {len(steps.index)} positions were compared. output={ENOUGH} would settle it."
     pooled = max(ratio.ratio for ratio in ratios if ratio.name in ("layer", "logits"))
     return "noise", f"The error is of the floor's size ({times(pooled)})."
+
+
+def drifting(spans: Sequence[Slots], experts: bool, leads: bool = True) -> list[bool]:
+    """Which spans of a cache drift. If none does on its own, one that is merely over a bound counts, with `leads`."""
+    clear = [bool((s.error >= HUGE).any()) or weigh(s.ratios(experts), None, s, experts)[0] == "drift" for s in spans]
+    return clear if any(clear) or not leads else [bool(span.off_tensors.any()) for span in spans]
 
 
 def step_errors(live: Trace, stick: Yardstick) -> Steps | None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from driftmatrix.judge.ratio import Ratio, extreme, pooled, rms, rounding
+from driftmatrix.judge.tokens import first_difference
+from driftmatrix.trace import Trace
 
 _CONTENDERS = 20
 
@@ -75,6 +77,18 @@ def first_not_greedy(
         if top and top[step] and top[step].get(token, min(top[step].values())) < max(top[step].values()):
             return step
     return None
+
+
+def steps_apart(a: Trace, b: Trace) -> float:
+    """The largest RMS difference of two runs' logits or logprobs at one position, as far as their prefixes agree."""
+    split = first_difference(a.tokens or (), b.tokens or ())
+    common = slice(None if split is None else split + 1)
+    if a.logits is not None and b.logits is not None:
+        gaps = [centred(x.double() - y.double()) for x, y in zip(a.logits[common], b.logits[common], strict=False)]
+    else:
+        pairs = zip((a.top or ())[common], (b.top or ())[common], strict=False)
+        gaps = [torch.tensor([x[token] - y[token] for token in x.keys() & y.keys()]) for x, y in pairs]
+    return max((float(rms(gap)) for gap in gaps if len(gap)), default=0.0)
 
 
 def relative_rms(logits: Tensor, oracle: Tensor) -> float:

@@ -55,8 +55,8 @@ class Slots:
 
     @property
     def off(self) -> Tensor:
-        """The slots that are over the bound."""
-        return self.by_slot > BOUNDS["slot"]
+        """The slots that are over the bound; or not finite, even where the reference overflows too."""
+        return (self.by_slot > BOUNDS["slot"]) | (self.error >= HUGE)
 
     @cached_property
     def off_heads(self) -> Tensor:

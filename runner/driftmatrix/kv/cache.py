@@ -1,6 +1,6 @@
 """One request's KV cache as a sequence of layers, which need not all be in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -51,16 +51,6 @@ def mapped(kv: KV, change: Callable[[int, int, Tensor], Tensor]) -> KV:
 def span(kv: KV, start: int, stop: int | None) -> KV:
     """The positions from `start` up to `stop`."""
     return mapped(kv, lambda _layer, _side, tensor: tensor[:, start:stop])
-
-
-def joined(parts: Sequence[KV]) -> KV:
-    """The parts' positions, one after another."""
-
-    def read(index: int) -> Layer:
-        keys, values = zip(*(part[index] for part in parts), strict=True)
-        return torch.cat(keys, dim=1), torch.cat(values, dim=1)
-
-    return LazyKV(len(parts[0]), read)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

@@ -58,6 +58,8 @@ class Facts:
     # From probes.
     probed: frozenset[str] = frozenset()
     """Those that ran, or do not apply."""
+    steady: bool = False
+    """A rerun was bit-equal."""
     own_shape: Control | None = None
     """The reference, prefilled in live's pieces."""
     reference_shape: str = "a whole-prompt prefill"

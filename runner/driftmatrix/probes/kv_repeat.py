@@ -10,7 +10,8 @@ def probe(subject: Subject) -> Answer:
     start, place = divmod(subject.requests.index(subject.request), subject.cell.batch)
     second = list(route.prefill(subject.requests[start * subject.cell.batch :][: subject.cell.batch]))[place]
     if same_prefill(first, second):
-        return Answer("The prefill is stable: first token, K and V are bit-equal on a second run.", "exact", False)
+        text = "The prefill is stable: first token, K and V are bit-equal on a second run."
+        return Answer(text, "exact", False, facts={"steady": True})
     equal = [sum(same_bits(a[side], b[side]) for a, b in zip(first.kv, second.kv, strict=True)) for side in (0, 1)]
     tokens = {int(result.logits.argmax()) for result in (first, second) if result.logits is not None}
     apart = subject.apart(first.kv, second.kv)

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from driftmatrix.judge.judgement import Judgement, prompt_change
+import torch
+
+from driftmatrix.judge.judgement import Judgement, drifting, prompt_change
 from driftmatrix.judge.logits import first_not_greedy
-from driftmatrix.judge.slots import Slots, slot_errors
-from driftmatrix.kv.cache import same_kv
+from driftmatrix.judge.slots import slot_errors
+from driftmatrix.kv.cache import Layer, same_kv
 from driftmatrix.probes.facts import Facts
 from driftmatrix.probes.subject import Subject, shape_label
 
@@ -30,18 +32,20 @@ def observe(subject: Subject, judgement: Judgement) -> Facts:
     prompt = slots.span(0, tokens) if intact else slot_errors(sent, stick.oracle.kv, stick.floor.kv, stick.kv_dtype)
     ours, theirs = (trace.head(subject.short.output).decoded_kv for trace in (live, free))
     padded = cell.padding != "none" and cell.width and tokens % cell.width
+    reshaped = shape_label(cell.width, tokens) != facts.reference_shape or bool(padded) or cell.batch > 1
+    spans = [prompt, slots.span(tokens, None)] if live.decoded_kv else [prompt]
+    cache_drifts, *decoded_drifts = drifting(spans, stick.experts)
     return replace(
         facts,
-        reshaped=shape_label(cell.width, tokens) != facts.reference_shape or bool(padded) or cell.batch > 1,
+        reshaped=reshaped and not cell.file,
         cache_differs=not same_kv(sent, free.kv),
-        cache_drifts=_drifts(prompt),
-        handover_rounds=sent[0][0].element_size() > live.kv[0][0].element_size(),
+        cache_drifts=cache_drifts,
+        handover_rounds=intact and sent is not live.kv and not all(map(_same_values, sent, live.kv)),
         handover_fails=not intact,
         decoded_differs=bool(ours and theirs and not same_kv(ours, theirs)),
-        decoded_drifts=bool(live.decoded_kv)
-        and (_drifts(slots.span(tokens, None)) or bool(slots.off[..., tokens:].any())),
+        decoded_drifts=any(decoded_drifts),
     )
 
 
-def _drifts(slots: Slots) -> bool:
-    return bool(slots.off_tensors.any())
+def _same_values(sent: Layer, held: Layer) -> bool:
+    return all(torch.equal(a.double(), b.double()) for a, b in zip(sent, held, strict=True))

@@ -9,9 +9,8 @@ def probe(subject: Subject) -> Answer:
     trace = subject.together("repeat", lambda: route.serve(subject.requests))
     tried = subject.tried("a repeat", trace, subject.live)
     if not tried.control.changed_bits:
-        return tried.answer("Live agrees with itself: a repeat changes no bit.")
+        return tried.answer("Live agrees with itself: a repeat changes no bit.", steady=True)
     moved = first_difference(trace.tokens or (), subject.live.tokens or ())
     what = "differs, though in no token id" if moved is None else f"leaves the first run at output {moved}"
-    was_drift = subject.baseline.judge(subject.request, subject.live).verdict == "drift"
-    facts = {"erratic": True} if was_drift != tried.control.drifts else {}
+    facts = {"erratic": True} if subject.far_from(trace) else {}
     return tried.answer(f"Live does not agree with itself: a repeat {what}.", unsteady=True, **facts)

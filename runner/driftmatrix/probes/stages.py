@@ -53,7 +53,9 @@ def _faulty(facts: Facts) -> list[Stage]:
     if facts.not_greedy or (facts.decoded_drifts and not spoilt):
         stages.append("decode")
     elif not spoilt and not facts.hidden:
-        stages.append("head")
+        # K and V are right, but the prefill's logits may have been read from a pad's column.
+        shaped = facts.travels and facts.travels.drifts and facts.unshaped and not facts.unshaped.drifts
+        stages.append("prefill_shape" if shaped else "head")
     elif facts.stays and facts.stays.drifts and not facts.handover_fails:
         stages.append("head" if facts.stays_in_head else "decode")
     return stages
@@ -123,6 +125,8 @@ def _rounding_sentences(facts: Facts, stage: Stage) -> list[str]:
     if facts.verdict != "noise":
         return [facts.reason]
     if stage == "nondeterminism":
+        if facts.erratic:
+            return ["This run is at the floor, but a second run of it is not."]
         return [_rounding(facts), "Live does not repeat itself bit for bit."]
     if stage == "prefill_shape":
         shape = next((s for s in (facts.own_shape, facts.padded) if s and s.changed_bits and s.gives == "live"), None)
@@ -171,7 +175,7 @@ def _ruled_out(facts: Facts) -> str:
         "the pieces": facts.own_shape and facts.own_shape.changed_bits and not _explains(facts.own_shape),
         "padding": facts.padded and facts.padded.changed_bits and not _explains(facts.padded),
         "its neighbours": facts.solo and facts.solo.changed_bits and facts.solo.gives == "live",
-        "nondeterminism": facts.probed & {"kv_repeat" if not facts.hidden else "repeat"},
+        "nondeterminism": facts.steady and not facts.unsteady,
     }
     ruled = ", ".join(name for name, out in tried.items() if out)
     if facts.hidden:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.judgement import Judgement, Yardstick, same_trace
+from driftmatrix.judge.logits import steps_apart
 from driftmatrix.judge.slots import Slots, slot_errors
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.kv.cache import KV, same_bits, same_kv
@@ -127,6 +129,15 @@ class Subject:
         assert self.stick and self.stick.oracle.kv and self.stick.floor.kv
         measured = slot_errors(a, self.stick.oracle.kv, self.stick.floor.kv, self.stick.kv_dtype)
         return replace(measured, error=slot_errors(a, b, b, self.stick.kv_dtype).error)
+
+    def far_from(self, other: Trace) -> bool:
+        """Whether another run of live differs from this one by more than two roundings could."""
+        ours, theirs = (self.baseline.judge(self.request, trace) for trace in (self.live, other))
+        if (ours.verdict == "drift") != (theirs.verdict == "drift"):
+            return True
+        if self.live.kv and other.kv and any(ratio.beyond for ratio in self.apart(self.live.kv, other.kv).ratios()):
+            return True
+        return bool(ours.steps and steps_apart(self.live, other) > BOUNDS["position"] * ours.steps.floor.max())
 
     def replayed(self, label: str, prefilled: Prefilled) -> Tried:
         """The reference's decoder on another cache."""

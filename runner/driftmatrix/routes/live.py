@@ -58,7 +58,7 @@ class LiveRoute:
     def serve(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Trace]]:
         return self.decoder(requests).run(map(Job, requests, self.prefill(requests)))
 
-    def resume(self, request: Request, prefilled: Prefilled, forced: tuple[int, ...] = ()) -> Trace:
+    def resume(self, request: Request, prefilled: Prefilled) -> Trace:
         """One request alone, from any cache."""
-        ((_, trace),) = self.decoder([request]).run([Job(request, prefilled, forced)])
+        ((_, trace),) = self.decoder([request]).run([Job(request, prefilled)])
         return trace

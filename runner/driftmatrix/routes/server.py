@@ -1,7 +1,7 @@
 """A running server as the live route."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -38,8 +38,12 @@ class ServerRoute:
     def serve(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Trace]]:
         """`concurrency` requests are in flight together. All are back before any is judged, which takes cores."""
         with self._connect() as server, ThreadPoolExecutor(self.cell.concurrency) as pool:
-            traces = list(pool.map(lambda request: self._complete(server, request), requests))
-        return zip(requests, traces, strict=True)
+            futures = [pool.submit(self._complete, server, request) for request in requests]
+            wait(futures, return_when=FIRST_EXCEPTION)
+            pool.shutdown(cancel_futures=True)  # a server that hangs costs one time limit, not one for each request
+        ran = [(request, future) for request, future in zip(requests, futures, strict=True) if not future.cancelled()]
+        for request, future in sorted(ran, key=lambda pair: pair[1].exception() is not None):
+            yield request, future.result()  # what came back whole is judged before a failure is raised
 
     def _complete(self, server: Server, request: Request) -> Trace:
         ask = Ask(request.ids, request.output, self.eos_ids, self.cell.eos == "stop", self.vocab, self.use_cache)

@@ -96,7 +96,7 @@ def examine(
     facts = replace(
         observe(subject, judgement),
         unsteady=len(judged) > 1,
-        erratic=len({other.verdict == "drift" for _, other in judged}) > 1,
+        erratic=any(subject.far_from(trace) for trace in runs.distinct if trace is not live),
     )
     if divergence:
         margins = [m for m in (divergence["live_margin_steps"], divergence["reference_margin_steps"]) if m is not None]

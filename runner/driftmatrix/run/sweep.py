@@ -88,6 +88,7 @@ def _launch(plan: Plan, groups: list[list[PlannedCell]], out: Path, launcher: La
     slots = 0 if launcher.scheduled else min(launcher.workers, len(groups))
     shared = (str(out.resolve()), str(Path.cwd()), settings.timeout, settings.reuse_mb, settings.threads, slots)
     try:
+        jobs.mkdir(mode=0o700, exist_ok=True)  # a job holds its command as given, with any secret in it
         for index, cells in enumerate(groups):
             Job(cells, *shared, socket.gethostname(), os.getpid()).save(jobs / f"{index}.json")
         with _progress(plan, out, jobs):

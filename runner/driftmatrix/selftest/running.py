@@ -7,6 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from driftmatrix.errors import RouteError
+from driftmatrix.judge.logits import first_not_greedy
 from driftmatrix.plan.cell import digest
 from driftmatrix.records import store
 from driftmatrix.records.schemas import VERSION
@@ -70,8 +71,11 @@ def _audited(
 
 
 def _under_floor(wide: Examined, coarse: Examined) -> bool:
-    """Compares the error in FP32, which is the fault alone, with the worst of the coarse floor in each head."""
-    effect, floor = wide.judgement.slots, coarse.judgement.slots
-    if effect is None or floor is None:
+    """The error in FP32 is the fault alone. It must be within the coarse floor in every head and in the logits,
+    and must have changed no choice."""
+    effect, floor, live = wide.judgement, coarse.judgement, wide.subject.live
+    if not (effect.slots and floor.slots and effect.steps and floor.steps):
         return False
-    return bool((effect.error.amax(-1) <= floor.floor.amax(-1)).all())
+    in_cache = (effect.slots.error.amax(-1) <= floor.slots.floor.amax(-1)).all()
+    in_logits = effect.steps.error.max() <= floor.steps.floor.max()
+    return bool(in_cache and in_logits) and first_not_greedy(live.tokens or (), live.logits, None) is None

@@ -27,6 +27,8 @@ def investigate(subject: Subject, facts: Facts) -> tuple[Explanation, dict[str, 
     asked = {*(() if listed == "auto" else listed)}
     asked |= {"compare"} if subject.cell.server_compare_url else set()
     asked |= {"forced_prefix"} if subject.cell.probe_prefix is not None else set()
+    if listed == "auto" and subject.cell.file and subject.difference is not None:
+        asked |= {"kv_replay", "forced_prefix"}  # all that a file alone can be asked
     answers = {}
     for name in PROBES:
         if name in asked or (listed == "auto" and differs(facts) and not explain(facts).settled):

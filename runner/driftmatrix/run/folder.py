@@ -18,7 +18,7 @@ from driftmatrix.plan.cell import Cell, digest
 from driftmatrix.prompts.sources import prompt_path
 from driftmatrix.records import store
 from driftmatrix.records.provenance import scrubbed
-from driftmatrix.records.types import PlannedCell
+from driftmatrix.records.types import PlanFile, PlannedCell
 
 _SMALL = 2**26  # bytes: up to this a file is known by its contents, and beyond by its size and time
 
@@ -92,6 +92,17 @@ def holding(out: Path) -> Iterator[None]:
         raise
     finally:
         lock.release()
+
+
+@contextmanager
+def provisional(out: Path, plan: PlanFile) -> Iterator[None]:
+    """Writes the plan, and takes it back if the input turns out to be bad."""
+    store.write_plan(out, plan)
+    try:
+        yield
+    except InputError:
+        (out / "plan.json").unlink()
+        raise
 
 
 def is_finished(out: Path, planned: PlannedCell) -> bool:

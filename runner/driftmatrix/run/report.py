@@ -58,6 +58,13 @@ def request_record(examined: Examined, tokenizer: Tokenizer) -> RequestRecord:
     steps, slots, prompt = judgement.steps, judgement.slots, len(request.ids)
     finding = examined.explanation.finding + (f" {cause['name']}: {cause['detail']}." if cause else "")
     finding += f" Also fits: {', '.join(cause['also'])}." if cause and cause["also"] else ""
+    if subject.cell.file:
+        ours, theirs = (
+            tokenizer.decode((trace.tokens or ())[: (subject.difference or 0) + 10]) for trace in (live, free)
+        )
+        finding += f" From this cache the reference decodes {ours!r}, " + (
+            "as from its own." if equal else f"and from its own {theirs!r}."
+        )
     outputs = {trace.text if trace.tokens is None else trace.tokens for trace in runs.distinct}
     return {
         **unserved(request, tokenizer, finding),

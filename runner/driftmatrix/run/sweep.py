@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from driftmatrix.plan.build import Plan
 from driftmatrix.plan.cell import Cell
 from driftmatrix.records import store
 from driftmatrix.records.schemas import VERSION
-from driftmatrix.records.types import PlannedCell
+from driftmatrix.records.types import PlanFile, PlannedCell
 from driftmatrix.run import folder, share
 from driftmatrix.run.groups import group_cells
 from driftmatrix.run.job import Job
@@ -47,13 +47,14 @@ def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> i
         if isinstance(found := store.read_plan(out), store.Damaged) and not store.record_paths(out):
             raise InputError(f"out={out}: its plan.json is not a run's ({found.reason}). Choose another folder.")
         pending = [cell for cell in plan.cells if not folder.is_finished(out, planned[cell])]
+        cells = [folder.shareable(cell) for cell in planned.values()]
+        written: PlanFile = {"schema_version": VERSION, "name": plan.name, "gate": plan.settings.gate, "cells": cells}
         try:
-            if pending:
-                _check(plan, pending, launcher)
-            cells = [folder.shareable(cell) for cell in planned.values()]
-            store.write_plan(
-                out, {"schema_version": VERSION, "name": plan.name, "gate": plan.settings.gate, "cells": cells}
-            )
+            # A new folder gets its plan at once, so that a kill during the checks still leaves an audit.
+            with folder.provisional(out, written) if found is None else nullcontext():
+                if pending:
+                    _check(plan, pending, launcher)
+            store.write_plan(out, written)
             if moved := folder.make_room(out, cells, [planned[cell] for cell in pending]):
                 say(f"{moved} records of an earlier plan are kept in {out / 'set-aside'}.")
             if done := len(planned) - len(pending):

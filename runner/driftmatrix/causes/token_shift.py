@@ -29,9 +29,8 @@ def in_cache(span: Span) -> Fit | None:
     if not moved.any():
         return None
     shift = int((here - nearest)[moved].mode().values)
-    shifted = matches(here - shift) & (live - truth[(here - shift) % len(truth)]).norm(dim=1).lt(
-        (live - truth).norm(dim=1)
-    )
+    closer = (live - truth.roll(shift, 0)).norm(dim=1) < (live - truth).norm(dim=1)
+    shifted = matches(here - shift) & closer
     source = torch.where(shifted, here - shift, nearest)
     known = matches(source)
     # A shift leaves as many positions without a source as it is long. Whatever fills them is not judged.

@@ -75,13 +75,8 @@ def selftest(words: Sequence[str]) -> int:
         session = Session.of(locate(cell.model, cell.model_revision), out, settings.reuse_mb)
         try:
             drawn = design(cell, session, healthy, faults, kinds, seed)
-            results = list(
-                run_trials(
-                    drawn.trials,
-                    session,
-                    scrubbed(shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith("out="))])),
-                )
-            )
+            command = shlex.join(["driftmatrix", "selftest", *(word for word in words if not word.startswith("out="))])
+            results = list(run_trials(drawn.trials, session, scrubbed(command)))
         except RouteError as error:
             print(f"driftmatrix: {error}", file=sys.stderr)
             return UNCHECKED

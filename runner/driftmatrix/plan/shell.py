@@ -25,12 +25,11 @@ def literal(value: Any) -> str:
 
 def rerun_command(cell: Cell) -> str:
     """Keys at their plain values are left out."""
-    following = {"prefill_device": cell.device, "reference_device": cell.device, "prefill_precision": cell.precision}
-    plain = Cell(cell.model, **following).values()  # type: ignore[arg-type]
-    defaults = Cell(cell.model, file=cell.file, server=cell.server).values() | plain
+    plain = Cell(cell.model, file=cell.file, server=cell.server).values() | Cell(cell.model).values()
+    plain |= {"prefill.device": cell.device, "reference.device": cell.device, "prefill.precision": cell.precision}
     words = [
         f"{key}={literal(value)}"
         for key, value in cell.values().items()
-        if key != "file" and key not in cell.hidden and (key in _ALWAYS or value != defaults[key])
+        if key != "file" and key not in cell.hidden and (key in _ALWAYS or value != plain[key])
     ]
     return shlex.join(["driftmatrix", *(["kv", cell.file] if cell.file else ["-m"]), *words])

@@ -1,20 +1,19 @@
 """A request is cancelled in mid-decode, and this one takes over its blocks. Does anything leak?"""
 
 from dataclasses import replace
+from itertools import cycle, islice
 
 from driftmatrix.probes.subject import Answer, Subject
 from driftmatrix.routes.decoder import Job
+from driftmatrix.trace import Request
 
 
 def probe(subject: Subject) -> Answer:
     route, request = subject.built_in.varied(subject.cell.alone()), subject.request
-    # As long as the lane allows, so that stale values lie in nearly every slot that this request has not written.
-    earlier = replace(
-        request,
-        ids=(*request.ids[::-1], *request.ids * request.output)[: len(request.ids) + request.output // 2],
-        stop=frozenset(),
-    )
-    earlier = replace(earlier, name="cancelled", output=request.output - request.output // 2)
+    # A longer prompt, so that stale values also lie in the slots that this request has yet to write.
+    extra = request.output // 2
+    ids = tuple(islice(cycle(reversed(request.ids)), len(request.ids) + extra))
+    earlier = Request("cancelled", ids, request.output - extra)
     (stale,) = route.prefill([earlier])
     jobs = [Job(earlier, stale, cancel_after=max(1, earlier.output - 1)), Job(request, subject.produced)]
     reused = dict(route.decoder([request]).run(jobs))[request]

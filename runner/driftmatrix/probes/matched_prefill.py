@@ -17,9 +17,7 @@ def probe(subject: Subject) -> Answer:
         raise DoesNotApplyError("Live's piece size is not known. List sizes to try in probe.widths.")
     shapes = {shape_label(width, len(ids)): width for width in (cell.width, None, *cell.probe_widths)}
     tried = {label: subject.replayed(label, subject.baseline.prefilled(ids, width)) for label, width in shapes.items()}
-    sentences = [
-        f"As {label}, the reference {one.outcome}.".replace("As pieces", "In pieces") for label, one in tried.items()
-    ]
+    sentences = [f"With {label}, the reference {one.outcome}." for label, one in tried.items()]
     facts = {} if cell.hidden else {"own_shape": tried[shape_label(cell.width, len(ids))].control}
     rows = list(tried.values())
     if unshaped := _unshaped(subject):

@@ -29,10 +29,9 @@ def planned_cells(cells: Sequence[Cell]) -> dict[Cell, PlannedCell]:
     planned: dict[Cell, PlannedCell] = {}
     for cell in cells:
         named = (cell.file, cell.kv_ids, cell.kv_blocks, *(cell.prefill_command or ()))
-        files = [prompt_path(cell.prompts), *(local(name) for name in named if isinstance(name, str))]
-        fingerprint = digest(
-            [revision(cell.model, cell.model_revision), *(contents(f, f == local(cell.file or "\0")) for f in files)]
-        )
+        read = [contents(local(name), name == cell.file) for name in named if isinstance(name, str)]
+        prompts = contents(prompt_path(cell.prompts), False)
+        fingerprint = digest([revision(cell.model, cell.model_revision), prompts, *read])
         values = cell.values()
         planned[cell] = {"id": digest(values), "fingerprint": fingerprint, "cell": values}
     return planned

@@ -7,12 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from driftmatrix import probes
+from driftmatrix import load_audit, probes
 from driftmatrix.kv.cache import mapped
 from driftmatrix.kv.paged import PagedLanes
 from driftmatrix.models.alteration import Alteration
 from driftmatrix.models.model import Model
+from driftmatrix.plan.expand import boundary_lengths
 from driftmatrix.plan.names import PROBES
+from driftmatrix.records.store import write_record
 from driftmatrix.routes.live import LiveRoute
 from driftmatrix.selftest.planted import Fault, PlantedRoute
 from tests.cells import audit
@@ -196,3 +198,15 @@ def test_an_overflow_that_the_reference_shares_is_traced_to_its_first_layer(tiny
     record = audit(str(tmp_path), precision="fp16")
     assert (record["verdict"], record["stage"], record["cause"]) == ("drift", "producer", "overflow")
     assert "first appears in layer 1" in record["finding"]
+
+
+def test_failures_at_the_boundaries_are_summed_up_as_a_length_rule(tiny, tmp_path):
+    def drop_a_full_last_piece(kv, _producer):
+        if kv[0][0].shape[1] % 16 == 0:
+            kv[1][1][:, -16:] = 0
+        return kv
+
+    for length in boundary_lengths(16, 8, 49):
+        record = audit(tiny(), planted(cache=drop_a_full_last_piece), input=length, width=16, block_size=8, requests=1)
+        write_record(tmp_path, {**record, "id": str(length)})
+    assert "fails only where input is a multiple of 16" in load_audit(tmp_path).summary

@@ -8,7 +8,9 @@ import itertools
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, logging
+
+logging.disable_progress_bar()
 
 
 def decode(model, prompts, output, width=None):

@@ -210,3 +210,8 @@ def test_failures_at_the_boundaries_are_summed_up_as_a_length_rule(tiny, tmp_pat
         record = audit(tiny(), planted(cache=drop_a_full_last_piece), input=length, width=16, block_size=8, requests=1)
         write_record(tmp_path, {**record, "id": str(length)})
     assert "fails only where input is a multiple of 16" in load_audit(tmp_path).summary
+
+
+def test_decode_positions_off_by_one_after_a_long_prompt_are_not_taken_for_rope_scaling(tiny):
+    route = planted(decoder=Alteration(positions=lambda p: p - 1))
+    assert audit(tiny(max_position_embeddings=2048), route, input=2000, output=6, requests=1)["cause"] == "positions"

@@ -29,8 +29,8 @@ CAUSES = (
     "token_shift",
     "norm_epsilon",
     "scale",
+    "positions",  # far into a sequence, a small offset looks like a slight RoPE scaling too
     "rope_theta",
-    "positions",
     "kv_quantized",
     "mask",
     "prompt_ids",

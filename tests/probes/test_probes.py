@@ -17,7 +17,7 @@ from driftmatrix.plan.names import PROBES
 from driftmatrix.records.store import write_record
 from driftmatrix.routes.live import LiveRoute
 from driftmatrix.selftest.planted import Fault, PlantedRoute
-from tests.cells import audit
+from tests.cells import audit, make_cell, session
 
 
 def planted(**parts):
@@ -149,8 +149,30 @@ def test_a_constructed_tie_is_reported_as_rounding_with_fp32_on_lives_side(tiny,
     assert (request["divergence"]["reference_margin_steps"], request["timings_comparable"]) == (0, False)
     assert "tie in BF16" in forced["answer"]
     assert "FP32 favours live's" in forced["answer"]
+    assert "The oracle" not in forced["answer"]
     assert [row[-1] > 0 for row in forced["table"][1:]] == [False, False, True, True, False, False]
     assert f"still at {step}" in answers(record)["head_precision"]["answer"]
+
+
+def test_forced_prefix_says_so_where_the_oracle_leans_the_other_way(tiny, tmp_path):
+    """A new head row is one token's, tilted to win on the rounded cache and to lose on the oracle's."""
+    source = tiny(dtype=torch.float32)
+    cell = make_cell(source, requests=1)
+    baseline, (_, (request,)) = session(source).baseline(cell), session(source).work(cell)
+    free = baseline.free(request)
+    step = next(index for index in range(1, 16) if free.tokens[index] not in free.tokens[:index])
+    rounded = baseline.reference("fp32").decode(request, free.produced, free.tokens).logits[step, :259]
+    true = baseline.yardstick(request, free.tokens, free).oracle.logits[step, :259]
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    head = weights["lm_head.weight"]
+    head[259] = head[free.tokens[step]] + (rounded / rounded.norm() - true / true.norm()) @ head[:259]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+
+    record = audit(str(tmp_path), requests=1, probes=("forced_prefix",), probe_prefix=free.tokens[:step])
+    decoder, oracle = answers(record)["forced_prefix"]["answer"].split("The oracle, whose cache is not rounded")
+    assert "(id 259) on both caches" in decoder
+    assert f"(id {free.tokens[step]}) by" in oracle
 
 
 def test_repeats_that_differ_within_the_floor_are_noise_and_shown(tiny):

@@ -63,6 +63,14 @@ def held(words, folder):
     return run, psutil.Process(run.pid).children(recursive=True)
 
 
+def is_tracker(process):
+    """joblib's own cleaner, which outlives its pool on purpose."""
+    try:
+        return "resource_tracker" in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return False
+
+
 def assert_gone(processes):
     def alive(process):
         try:
@@ -105,7 +113,7 @@ def test_a_killed_run_takes_a_launchers_processes_with_it(words, tmp_path):
     run, family = held([*words, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], tmp_path)
     run.kill()
     run.wait()
-    assert_gone([process for process in family if "resource_tracker" not in " ".join(process.cmdline())])
+    assert_gone([process for process in family if not is_tracker(process)])
 
 
 def test_a_killed_worker_costs_one_cell_which_is_run_again_and_kept_as_history(words, tmp_path):

@@ -22,5 +22,5 @@ def with_widened_matmul(model: Model) -> Model:
     module = model.twin()
     for part in module.modules():
         if type(part) is nn.Linear:
-            part.forward = partial(_widened, part)  # type: ignore[method-assign, assignment]
+            part.forward = partial(_widened, part)  # type: ignore[method-assign]
     return Model(module, model.dtype)

@@ -53,7 +53,7 @@ def _derived_buffers(module: Any) -> dict[str, Tensor]:
     def weightless(_part: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(weightless):
+    with register_module_parameter_registration_hook(weightless):  # type: ignore[arg-type]
         fresh = type(module)(copy.deepcopy(module.config))
     stored = fresh.state_dict()
     return {name: buffer for name, buffer in fresh.named_buffers(remove_duplicate=False) if name not in stored}

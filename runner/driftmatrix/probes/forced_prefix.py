@@ -49,10 +49,21 @@ def probe(subject: Subject) -> Answer:
     )
     changed = not same_bits(logits["live", own], logits["reference", own])
     text = f"At output {len(prefix)} the rivals {tie}. FP32 favours {fp32}."
+    lead = _oracle_lead(subject, prefix, ours, theirs)
+    if lead and favoured[0] == favoured[1] != (preferred := names[lead < 0]):
+        text += f" The oracle, whose cache is not rounded, favours {preferred} by {abs(lead):.2g}."
     text += "" if changed else " The two caches change no bit here, which is no evidence against either."
     verdict = subject.baseline.judge(request, traces["live", own], forced=len(prefix)).verdict
     flips = int(logits["live", own].argmax()) != int(logits["reference", own].argmax())
     return Answer(text, verdict, changed, len(prefix) if flips else None, table)
+
+
+def _oracle_lead(subject: Subject, prefix: tuple[int, ...], ours: int, theirs: int) -> float | None:
+    """The finding quotes the oracle, which can differ from an FP32 decoder on a rounded cache. It saw live's tokens."""
+    logits, step = subject.stick.oracle.logits if subject.stick else None, len(prefix)
+    if logits is None or step >= len(logits) or prefix != (subject.live.tokens or ())[:step]:
+        return None
+    return float(logits[step, ours] - logits[step, theirs])
 
 
 def _on(sides: list[str]) -> str:

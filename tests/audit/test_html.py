@@ -78,6 +78,7 @@ def test_a_cell_opens_on_its_worst_request_with_all_its_evidence(show, tmp_path)
     for words in (
         "It rained for a week.",
         "Top five at index 3",
+        "live, logits",
         "14.8750",
         "Not comparable",
         "quick width=128",
@@ -94,6 +95,12 @@ def test_a_cell_opens_on_its_worst_request_with_all_its_evidence(show, tmp_path)
     expect(detail).to_be_hidden()
     page.locator("#cells a").click()
     expect(detail).to_be_visible()
+
+
+def test_a_servers_top_five_are_not_passed_off_as_logits(show, tmp_path):
+    served = request(differs=3, evidence=["top_logprobs", "ids"])
+    detail = show(audit_of(tmp_path, record(None, "noise", 3, requests=[served])), "#cell-1").locator("#detail")
+    expect(detail).to_contain_text("live, logprobs")
 
 
 def test_a_server_that_gave_text_alone_is_marked_where_the_text_parts(show, tmp_path):

@@ -83,7 +83,7 @@ def _request(request: RequestRecord, passages: dict[str, int]) -> Data:
         "prompt_size": count(len(request["prompt_ids"]), "token"),
         "first_difference": request["first_difference"],
         "outputs": [_output(side, output, request, by_token) for side, output in outputs.items()],
-        "top": _top(request["divergence"]) if request["divergence"] else None,
+        "top": _top(request["divergence"], "logits" in request["evidence"]) if request["divergence"] else None,
         "ratios": _ratios(request["ratios"]),
         "errors": _errors(request),
         "steps": {"live": _rounded(request["step_error"]), "floor": _rounded(request["step_floor"])},
@@ -125,7 +125,7 @@ def _output(side: str, output: Output, request: RequestRecord, by_token: bool) -
     }
 
 
-def _top(divergence: Divergence) -> Data:
+def _top(divergence: Divergence, live_logits: bool) -> Data:
     lists = (divergence["live_top"], divergence["reference_top"], divergence["oracle_top"])
     prefers = {"live": "live's token", "reference": "the reference's token", "neither": "neither token"}
     margins = {"Live": divergence["live_margin_steps"], "The reference": divergence["reference_margin_steps"]}
@@ -140,6 +140,7 @@ def _top(divergence: Divergence) -> Data:
     return {
         "title": f"Top five at index {divergence['index']}, {'before' if divergence['before_eos'] else 'after'} EOS",
         "note": " ".join(notes).replace("by 1 steps", "by 1 step"),
+        "columns": ["", "live, logits" if live_logits else "live, logprobs", "reference, logits", "oracle, logits"],
         "rows": [[_candidate(one) for one in rank] for rank in zip_longest(*lists)],
     }
 

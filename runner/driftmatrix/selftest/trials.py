@@ -85,7 +85,10 @@ def _healthy(cell: Cell, session: Session, prompts: list[Request], count: int, r
         left = count - sum(len(trial.requests) for trial in drawn)
         if left <= 0:
             break
-        requests = rng.sample(prompts, min(left, 2 if variation == "batch" else 1))
+        needed = 2 if variation == "batch" else 1
+        if needed > left:
+            continue
+        requests = rng.sample(prompts, needed)
         tokens = max(len(request.ids) for request in requests)
         shaped = replace(
             cell, width=_width(rng, tokens), padding=rng.choice(["left", "right", "none"]), requests=len(requests)

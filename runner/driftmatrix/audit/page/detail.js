@@ -25,7 +25,7 @@ function outputBox(output, firstDifference) {
 function topFive(top) {
   const entry = (one) => one && [token(one.piece, `id ${one.id}`), " ", el("span", { class: "quiet" }, one.value)];
   const rows = top.rows.map((rank, at) => [at + 1, ...rank.map((one) => entry(one) ?? "-")]);
-  return [el("h3", {}, top.title), el("p", {}, top.note), table([["", "live", "reference", "oracle"], ...rows])];
+  return [el("h3", {}, top.title), el("p", {}, top.note), table([top.columns, ...rows])];
 }
 
 function requestView(request, cellFinding, width) {

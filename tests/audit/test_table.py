@@ -4,6 +4,7 @@ import unicodedata
 import pytest
 
 from driftmatrix.audit.formats import render
+from driftmatrix.plan.names import PROBES
 from tests.audit.builder import answer, audit_of, cell, mixed, output, probe, ratio, record, request
 
 
@@ -30,6 +31,18 @@ def test_a_ratio_that_is_not_finite_is_the_worst(tmp_path):
 def test_findings_probes_and_the_summary_are_shown(tmp_path):
     text = render(mixed(tmp_path), "table")
     assert all(words in text for words in ("The compiler gave up.", "kv_replay (drift): It travels", "The gate fails"))
+
+
+@pytest.mark.parametrize("form", ["table", "md"])
+def test_the_other_stages_follow_the_finding(tmp_path, form):
+    one = record(None, "noise", 7, stage="producer", other_stages=["handover", "decode"])
+    assert "Also changing bits: handover, decode." in render(audit_of(tmp_path, one), form)
+
+
+def test_a_long_list_breaks_between_its_names(tmp_path):
+    text = render(audit_of(tmp_path, record(cell(probes=list(PROBES)))), "table")
+    assert set(PROBES) <= set(re.findall(r"\w+", text))
+    assert max(map(columns, text.splitlines())) <= 100
 
 
 def test_keys_that_only_follow_others_get_no_column(tmp_path):

@@ -20,8 +20,15 @@ class Finding:
 def findings(rows: Sequence[Row]) -> list[Finding]:
     groups: defaultdict[tuple[str, tuple[Answer, ...]], list[int]] = defaultdict(list)
     for number, live, probes in numbered(rows):
-        groups[finding_text(live), tuple((row.probe, row.verdict, row.finding) for row in probes)].append(number)
+        answers = tuple((row.probe, row.verdict, row.finding) for row in probes)
+        groups[finding_text(live) + _other_stages(live), answers].append(number)
     return [Finding(spans(numbers), text, probes) for (text, probes), numbers in groups.items()]
+
+
+def _other_stages(row: Row) -> str:
+    others = row.record["other_stages"] if row.record else []
+    effect = "Also beyond the floor" if row.verdict == "drift" else "Also changing bits"
+    return f" {effect}: {', '.join(others)}." if others else ""
 
 
 def finding_text(row: Row) -> str:

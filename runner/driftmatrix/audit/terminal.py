@@ -55,7 +55,7 @@ class Screen:
             if lines and cell_len(lines[-1] + gap + item) <= room:
                 lines[-1] += gap + item
             else:
-                lines += [item] if cell_len(item) <= room else chop_cells(item, room)
+                lines += [item] if cell_len(item) <= room else _broken(item, room)
         for index, line in enumerate(lines):
             self._lines.append((" " * cell_len(lead) if index else lead) + self._paint(line, style))
 
@@ -89,6 +89,17 @@ class Screen:
 
     def _paint(self, text: str, style: str) -> str:
         return Style.parse(style).render(text) if self._colour and style else text
+
+
+def _broken(item: str, room: int) -> list[str]:
+    """After commas where it has them, so that a list's names stay whole."""
+    lines = [""]
+    for part in re.split(r"(?<=,)", item):
+        if cell_len(lines[-1] + part) <= room:
+            lines[-1] += part
+        else:
+            lines += chop_cells(part, room)
+    return [line for line in lines if line]
 
 
 def column(name: str, values: Sequence[str], *, right: bool = False) -> Column:

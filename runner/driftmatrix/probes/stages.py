@@ -133,7 +133,7 @@ def _rounding_sentences(facts: Facts, stage: Stage) -> list[str]:
         if shape:
             verb = "give" if shape.label.startswith("pieces") else "gives"
             return [f"{_capital(shape.label)} {verb} live's tokens, {facts.reference_shape} the reference's."]
-        return [_rounding(facts), "The prefill's shape alone changes the cache.", _carrier(facts)]
+        return [_rounding(facts), _carrier(facts), "The first bits to change come from the prefill's shape."]
     return [_rounding(facts), _carrier(facts)]
 
 

@@ -45,6 +45,12 @@ def test_a_long_list_breaks_between_its_names(tmp_path):
     assert max(map(columns, text.splitlines())) <= 100
 
 
+def test_a_value_out_of_reach_still_tells_two_cells_apart(tmp_path):
+    text = render(audit_of(tmp_path, record(), record(cell(concurrency=3), not_applied=["concurrency"])), "table")
+    assert "concurrency" in header(text)
+    assert "n/a (3)" in text
+
+
 def test_keys_that_only_follow_others_get_no_column(tmp_path):
     audit = audit_of(tmp_path, record(), record(cell(precision="fp32", device="cuda", input=300, concurrency=8)))
     text = render(audit, "table")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import DynamicCache
 
 from driftmatrix import causes
 from driftmatrix.selftest.faults import KINDS
@@ -89,6 +90,18 @@ def visible_pads(bench):
     ]
 
 
+def block_read_by_attention(bench):
+    """Later tokens attend to the foreign block, so from layer 1 on they are wrong too."""
+    module, start = load(bench.model, bench.dtype), bench.kv(bench.ids[:32])
+    start[:, :, :, 16:] = bench.kv(bench.other)[:, :, :, 16:32]
+    cache = DynamicCache()
+    for index, (key, value) in enumerate(start):
+        cache.update(key[None], value[None], index)
+    with torch.no_grad():
+        module(torch.tensor([bench.ids[32:]]), None, None, cache)
+    return torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
+
+
 FAULTS = [
     ("layout", "pages of 12 tokens", lambda b: paged_wrongly(b.kv(), 12)),
     ("layout", "pages of 70 tokens", lambda b: (kv := b.kv()).transpose(3, 4).reshape(kv.shape)),
@@ -102,6 +115,7 @@ FAULTS = [
     ("missing_slots", "V of layer 1, head 2, position 33", lambda b: put(b.kv(), (1, 1, 2, 33), 0)),
     ("missing_slots", "positions 64-69", lambda b: put(b.kv(), at(..., ..., ..., slice(64, None)), 0)),
     ("foreign_block", "positions 24-35", lambda b: put(b.kv(), w := at(1, ..., ..., slice(24, 36)), b.kv(b.other)[w])),
+    ("foreign_block", "positions 16-31 hold", block_read_by_attention),
     ("dtype_bits", "BF16 bits were read as FP16", lambda b: b.kv().view(torch.float16)),
     ("dtype_bits", "FP16 bits were read as BF16", lambda b: b.kv().half().view(torch.bfloat16)),
     ("scale", "scaled by 0.37", lambda b: put(b.kv().float(), at(..., 0, 1), lambda x: x * 0.3705)),
@@ -117,6 +131,7 @@ FAULTS = [
     ("rope_theta", "scaling by 2.5", lambda b: b.kv(config=rope(rope_type="linear", factor=2.5))),
     ("positions", "token 27 has position 0", lambda b: b.kv(position_ids=torch.arange(TOKENS)[None] % 27)),
     ("positions", "token 0 has position 301", lambda b: b.kv(position_ids=torch.arange(TOKENS)[None] + 301)),
+    ("positions", "6 pads on the left were counted", lambda b: b.kv([257] * 6 + b.ids)[:, :, :, 6:]),
     ("norm_epsilon", "epsilon 0.003, the model has 1e-05", lambda b: b.kv(config={"rms_norm_eps": 0.003})),
     ("mask", "no causal mask", lambda b: b.seeing(lambda q, k: k >= 0)),
     ("mask", "window of 23", lambda b: b.seeing(lambda q, k: (k <= q) & (k > q - 23))),
@@ -136,6 +151,7 @@ OTHER_FAULTS = {
     "large garbage in a span": lambda b: put(b.kv(), at(1, ..., ..., slice(16, 32)), lambda x: 9 * torch.randn_like(x)),
     "a constant in a span": lambda b: put(b.kv(), at(1, ..., ..., slice(16, 32)), 0.7),
     "a negated span": lambda b: put(b.kv(), at(..., ..., ..., slice(16, 32)), lambda x: -x),
+    "one slot repeated": lambda b: put(kv := b.kv(), at(..., ..., ..., slice(16, 32)), kv[:, :, :, 15:16]),
     "negated V": lambda b: put(b.kv(), at(..., 1), lambda x: -x),
     "clipping": lambda b: b.kv().clamp(-1, 1),
     "a bias": lambda b: put(b.kv(), at(1, 1), lambda x: x + 0.3),
@@ -186,6 +202,16 @@ def test_an_fp32_cell_looks_beneath_the_bf16_floor(tiny, tmp_path):
     )
 
 
+def test_a_file_coarser_than_its_claim_is_told_so(tiny, tmp_path):
+    bench = Bench(tiny(), tmp_path, torch.float32)
+    assert "stored as bfloat16, which is coarser" in bench.audited(bench.kv().bfloat16())["finding"]
+
+
+def test_a_cache_that_is_not_finite_has_a_ratio_that_is_not(bench):
+    (ratio,) = bench.audited(put(bench.kv(), (1, 0, 0, 5), torch.nan))["requests"][0]["ratios"]
+    assert (ratio["name"], ratio["ratio"]) == ("slot", None)
+
+
 def test_qwen3_without_its_norms_and_a_window_off_by_one_are_named(tiny, tmp_path):
     def skip(module):
         for layer in module.model.layers:
@@ -211,4 +237,5 @@ def test_on_smollm2_subtle_faults_are_named_and_flat_noise_is_no_foreign_block(t
     assert bench.audited(put(healthy, block, bench.kv(bench.other)[block]))["cause"] == "foreign_block"
     flat = put(healthy, block, lambda x: torch.randn_like(x) * x.float().std((1, 2, 3), keepdim=True).to(x.dtype))
     assert bench.audited(flat)["cause"] == "unexplained"
+    assert "in K and V of every layer" in bench.audited(per_token_int(healthy, 127))["finding"]
     assert bench.audited(bench.kv(edit=to_bf16))["cause"] == "rope_precision"

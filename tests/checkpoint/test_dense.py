@@ -68,6 +68,11 @@ def test_every_reason_is_listed_at_once(folder, capsys):
         assert word in said
 
 
+def test_another_familys_own_names_for_its_sizes_are_no_further_reason(tiny, capsys):
+    assert main(["check-model", tiny("gpt2")]) == 2
+    assert capsys.readouterr().err.count("\n  - ") == 1
+
+
 def test_the_same_check_guards_a_run(tiny, capsys):
     assert main(["plan", "bringup", f"model={tiny('mistral')}"]) == 2
     assert "sliding_window is 12" in capsys.readouterr().err

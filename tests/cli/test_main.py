@@ -38,6 +38,8 @@ from tests.cells import ROOT, cli, live_rows
         (["model=${oc.env:HOME}"], "interpolation"),
         (["hydra/launcher=nope"], "hydra/launcher/nope"),
         (["--frobnicate"], "unrecognized arguments"),
+        (["--width", "64"], "Write width=VALUE"),
+        (["kv", "dump.pt", "kv.blocks=5,1,6"], "Write 'kv.blocks=[5,1,6]'"),
         (["kv"], "kv needs a file"),
         (["kv", "nowhere.safetensors"], "no such file"),
     ],
@@ -85,6 +87,9 @@ def test_audit_prints_what_the_run_wrote_and_takes_another_gate(run, capsys):
     assert main(["audit", str(out), "--format", "json"]) == 0
     assert capsys.readouterr().out == (out / "audit.json").read_text()
     assert main(["audit", str(out), "--gate", "exact"]) == 1
+    capsys.readouterr()
+    assert main(["audit", str(out), "format=md"]) == 0
+    assert capsys.readouterr().out == (out / "audit.md").read_text()
 
 
 def test_a_kept_cache_is_audited_later_from_the_file_alone(run):

@@ -64,7 +64,9 @@ def axes_of(rows: Iterable[Row]) -> Axes:
         ignored = {number: repr(row.cell.get(key)) for number, row, skip in cells if key in skip}
         differs = len({repr(row.cell.get(key)) for row in tested}) > 1
         follows = key in _FOLLOWS and _only_follows(key, tested)
-        if len(set(ignored.values())) > 1 and not (follows and _only_follows(key, [row for _, row, _ in cells])):
+        unreached = set(ignored.values()) - {repr(None)}  # a hidden key has no value; one out of reach keeps its own
+        alone = len(set(ignored.values())) > 1 or (tested and unreached - {repr(row.cell.get(key)) for row in tested})
+        if alone and not (follows and _only_follows(key, [row for _, row, _ in cells])):
             ambiguous.add(key)
         if key in ambiguous or (differs and not follows):
             varying.append(key)

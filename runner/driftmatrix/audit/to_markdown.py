@@ -13,7 +13,7 @@ from driftmatrix.audit.text import markdown, spans
 
 _LEGEND = (
     "*First difference* is the index of the first output token that is not the reference's. *KV* and *logits* are "
-    "live's worst error over the floor, which is what rounding alone costs; near 1 is rounding."
+    "live's error at its worst point, over the floor, which is what rounding alone costs; 1 to about 3 is usual."
 )
 
 

@@ -55,7 +55,10 @@ def _results(screen: Screen, axes: Axes, live: list[Row]) -> None:
     screen.blank()
     screen.say("first diff: the index of the first output token that is not the reference's.", style="dim")
     if ratios:
-        screen.say("/floor: live's worst error over what rounding alone costs; near 1 is rounding.", style="dim")
+        screen.say(
+            "/floor: live's error at its worst point, over what rounding alone costs; 1 to about 3 is usual.",
+            style="dim",
+        )
     if any(row.conflict for row in live):
         screen.say("!: conflicting records of the same cell.", style="dim")
 

@@ -6,6 +6,8 @@ Each cause is a file here with `in_cache(span)`, `in_output(case)` or both, whic
 from importlib import import_module
 from types import ModuleType
 
+import torch
+
 from driftmatrix.causes.case import Case
 from driftmatrix.causes.fit import Fit
 from driftmatrix.causes.span import Span
@@ -57,7 +59,7 @@ def _diagnose(case: Case) -> Cause:
         if not fits and span.finite:
             # A fault in how values are stored also reaches later layers if attention read the stored values.
             stored = {name: module for name, module in modules.items() if getattr(module, "IN_STORAGE", False)}
-            fits = _tried(stored, "in_cache", span.given_live())
+            fits = _tried(stored, "in_cache", span.given_live)
     if not fits:
         return {"name": "unexplained", "detail": _first_sign(case, span), "also": []}
     name, fit = next(iter(fits.items()))
@@ -87,5 +89,16 @@ def _first_sign(case: Case, span: Span | None) -> str:
     if span and (first := span.slots.first_off()):
         layer, side, head, position = first
         place = f"layer {layer} {SIDES[side]}, head {head}, position {span.start + position}"
-        return f"no known cause fits; the error first leaves the floor in {place}"
-    return "no known cause fits; " + ("the cache is at the floor" if case.live.kv else "the cache would show more")
+        return f"no known cause fits; the error first leaves the floor in {place}{_coarser(case)}"
+    if case.live.kv:
+        return "no known cause fits; the cache is at the floor"
+    return "no known cause fits without the cache. Check that model and precision say what live really runs"
+
+
+def _coarser(case: Case) -> str:
+    """Only a file can hold another dtype than its cell's."""
+    assert case.live.kv
+    stored, claimed = case.live.kv[0][0].dtype, case.stick.kv_dtype
+    if torch.finfo(stored).eps <= torch.finfo(claimed).eps:
+        return ""
+    return f". The cache is stored as {str(stored).removeprefix('torch.')}, which is coarser than precision claims"

@@ -9,14 +9,26 @@ from driftmatrix.judge.ratio import rms
 
 
 def in_cache(span: Span) -> Fit | None:
-    wrong = span.slots.off.flatten(0, 2).any(0).nonzero().flatten()
-    if len(wrong) < 2 or {side for _, side in span.off} != {0, 1}:
+    first, whole = _extent(span.slots.off[span.off[0][0]]), _extent(span.slots.off)
+    if _confined(span, first) and first.stop < whole.stop and _extent(span.given_live.slots.off).stop < whole.stop:
+        span = span.given_live  # attention read the block, which spoilt all that follows it in later layers
+    return _fit(span)
+
+
+def _extent(off: Tensor) -> slice:
+    wrong = off.flatten(0, -2).any(0).nonzero().flatten().tolist()
+    return slice(wrong[0], wrong[-1] + 1) if wrong else slice(0, 0)
+
+
+def _confined(span: Span, block: slice) -> bool:
+    return bool(2 <= block.stop - block.start <= 0.75 * len(span.ids))
+
+
+def _fit(span: Span) -> Fit | None:
+    block = _extent(span.slots.off)
+    if not _confined(span, block) or {side for _, side in span.off} != {0, 1}:
         return None
-    block = slice(int(wrong[0]), int(wrong[-1]) + 1)
-    if (
-        block.stop - block.start > 0.75 * len(span.ids)
-        or span.slots.off[span.slots.off_heads][:, block].float().mean() < 0.7
-    ):
+    if span.slots.off[span.slots.off_heads][:, block].float().mean() < 0.7:
         return None
     layers = [tensor for tensor in span.off if tensor[0] > 0] or span.off  # equal tokens are equal in layer 0
     measures = torch.stack([_likeness(span, *tensor, block) for tensor in layers])

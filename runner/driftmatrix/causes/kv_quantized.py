@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -22,8 +23,18 @@ _Snap = Callable[[Tensor, Tensor], Tensor | None]
 def in_cache(span: Span) -> Fit | None:
     for name, snap in _grids(span.oracle.kv[0][0].shape[2]):
         if (ratio := span.undone(partial(_unrounded, span, snap))) is not None:
-            return confirmed(ratio, f"values lie on {name} in {span.where()}", "but for that rounding")
+            where = span.where(_on_grid(span, snap))
+            return confirmed(ratio, f"values lie on {name} in {where}", "but for that rounding")
     return None
+
+
+def _on_grid(span: Span, snap: _Snap) -> Iterator[tuple[int, int]]:
+    """A fine grid passes the bound only where the floor is low, but it shows wherever it is."""
+    for layer, side in product(range(len(span.live)), (0, 1)):
+        live, truth = span.pair(layer, side)
+        nearest = snap(live, truth)
+        if nearest is not None and not torch.equal(nearest, truth):
+            yield layer, side
 
 
 def _unrounded(span: Span, snap: _Snap, layer: int, side: int) -> Tensor:

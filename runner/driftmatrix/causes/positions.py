@@ -1,5 +1,7 @@
 """Tokens at other positions than their own: restarted in each piece, counting pads, or off in decode."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from driftmatrix.causes.fit import Fit, confirmed
 from driftmatrix.causes.span import Span
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.ratio import rms
+from driftmatrix.kv import cache as kv_cache
 from driftmatrix.models.alteration import Alteration, rope_of
 
 
@@ -28,7 +31,21 @@ def in_cache(span: Span) -> Fit | None:
     if ratio is None:
         ratio = span.rerun(Alteration(positions=lambda _true: fitted[None]))
     said = ", ".join(f"token {span.start + jump} has position {int(fitted[jump])}" for jump in jumps[:3])
+    if ratio is None and jumps == [0] and span.start == 0:
+        return _after_pads(span, int(fitted[0]), said)
     return confirmed(ratio, f"{said}{', ...' * (len(jumps) > 3)}, counting on from there", "at those positions")
+
+
+def _after_pads(span: Span, count: int, said: str) -> Fit | None:
+    """Left padding without a mask: the same slip that counts the pads lets attention see them."""
+    limit = getattr(span.oracle.model.config, "max_position_embeddings", None) or 2 * len(span.ids)
+    if not 0 < count <= limit - len(span.ids):
+        return None
+    for pad in dict.fromkeys([span.oracle.model.pad_id, 0]):
+        ratio = span.rerun(Alteration(), (*[pad] * count, *span.ids), partial(kv_cache.span, start=count, stop=None))
+        if ratio is not None:
+            return Fit(f"{said}, as {count} pads on the left were counted and not masked", ratio, "with those pads")
+    return None
 
 
 def _fitted(span: Span, learned: bool) -> Tensor | None:

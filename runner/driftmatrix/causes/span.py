@@ -1,6 +1,6 @@
 """The part of live's cache where the error starts, and the ways to try a cause on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -67,9 +67,10 @@ class Span:
         truth = self.oracle.kv[layer][side]
         return self.live[layer][side].to(truth.dtype), truth
 
-    def where(self) -> str:
-        sides = " and ".join(SIDES[side] for side in sorted({side for _, side in self.off}))
-        return f"{sides} of {listed('layer', (layer for layer, _ in self.off), len(self.live))}"
+    def where(self, also: Iterable[tuple[int, int]] = ()) -> str:
+        tensors = {*self.off, *also}
+        sides = " and ".join(SIDES[side] for side in sorted({side for _, side in tensors}))
+        return f"{sides} of {listed('layer', (layer for layer, _ in tensors), len(self.live))}"
 
     def applied(self, change: Change) -> float | None:
         """The error left once `change` is made to the oracle and the floor, in the heads where it helps."""
@@ -119,6 +120,7 @@ class Span:
             parts.append(torch.stack(cache_of(model, ids[start : start + 4096], layers=1)[0]))
         return torch.cat(parts, dim=2).permute(2, 0, 1, 3)
 
+    @cached_property
     def given_live(self) -> "Span":
         """The same span, with each layer computed from live's own cache in the layers before it."""
         oracle, floor = (

@@ -26,7 +26,7 @@ def in_cache(span: Span) -> Fit | None:
     here = torch.arange(len(live))
     nearest = torch.cat([torch.cdist(rows, truth).argmin(1) for rows in live.split(512)])
     moved = matches(nearest) & ~matches(here)
-    if not moved.any():
+    if not moved.any() or 2 * len(nearest[moved].unique()) < moved.sum():  # one slot repeated is no shift
         return None
     shift = int((here - nearest)[moved].mode().values)
     closer = (live - truth.roll(shift, 0)).norm(dim=1) < (live - truth).norm(dim=1)

@@ -102,7 +102,8 @@ def _family(config: dict[str, Any]) -> Iterator[str]:
 
 
 def _heads(config: dict[str, Any]) -> Iterator[str]:
-    if missing := [name for name in _SIZES if not _counts(config.get(name))]:
+    missing = [name for name in _SIZES if not _counts(config.get(name))]
+    if missing and config.get("model_type") in FAMILIES:  # another family has other names for them
         yield f"no positive whole number is given for {', '.join(missing)}"
     if "hidden_size" in missing or "num_attention_heads" in missing:
         return

@@ -49,6 +49,9 @@ def read_invocation(words: Sequence[str], keys: Mapping[str, Kind] = KEYS) -> In
     parser.add_argument("--info", "-i", nargs="?", const="all")
     for flag in ("--resolve", "--hydra-help"):
         parser.add_argument(flag, action="store_true")
+    for word in words:
+        if word.startswith("--") and (key := word[2:].partition("=")[0]) in keys:
+            raise InputError(f"--{key}: keys take no dashes. Write {key}=VALUE.")
     given = parser.parse_intermixed_args(words)
 
     shows = [

@@ -95,7 +95,8 @@ def _audit(words: Sequence[str]) -> int:
     parser.add_argument("--format", choices=FORMATS, default="table", type=str.lower)
     parser.add_argument("--gate", choices=GATES, help="default: the strictest that any of the runs had")
     parser.add_argument("--baseline", metavar="OLD", type=local, help="list what changed since this run")
-    given = parser.parse_intermixed_args([f"--{word}" if word.startswith("gate=") else word for word in words])
+    options = ("gate=", "format=", "baseline=")  # spelt as the other commands' keys are
+    given = parser.parse_intermixed_args([f"--{word}" if word.startswith(options) else word for word in words])
     audit = load_audit(given.folders, given.gate)
     if given.baseline:
         from driftmatrix.audit.baseline import compare, render_changes
@@ -149,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else _run
     try:
-        if {"--help", "-h"} & {*words} and command not in (_audit, _check_model):
+        if ({"--help", "-h"} & {*words} or words == ["help"]) and command not in (_audit, _check_model):
             return _help()
         if words == ["--version"]:
             from importlib.metadata import version

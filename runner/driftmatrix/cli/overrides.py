@@ -17,6 +17,8 @@ from driftmatrix.plan.kinds import Kind, grouped_digits
 from driftmatrix.plan.matrix import Axes
 from driftmatrix.plan.shell import literal
 
+_SEQUENCES = ("kv.blocks", "probe.prefix")
+
 
 def read_overrides(words: Iterable[str], keys: Mapping[str, Kind] = KEYS) -> Axes:
     """Each key's values. `+key=` and `++key=` mean `key=`: no key can be added, and a later word wins."""
@@ -44,6 +46,8 @@ def _values(key: str, text: str, kind: Kind) -> list[Any]:
         raise InputError(
             f"{key}: interpolation is not taken here, as it could copy a secret into records. Let the shell expand it."
         )
+    if key in _SEQUENCES and re.fullmatch(r"\d+(,\s*\d+)+", text):
+        raise InputError(f"{key}={text}: the commas make an axis of single numbers. Write '{key}=[{text}]'.")
     if kind.is_text and not text.startswith(("'", '"', "choice(")) and not (kind.is_list and text.startswith("[")):
         whole = "," not in text or key == "out" or _exists(text)
         return [text] if whole else text.split(",")

@@ -1,5 +1,6 @@
 """The verdict on one trace."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -85,7 +86,8 @@ def judge(request: Request, live: Trace, reference: Trace, stick: Yardstick | No
         return Judgement("error", "Live returned no tokens.", evidence)
     steps, slots = step_errors(live, stick), _slots(live, stick)
     if place := _not_finite(live, slots):
-        return Judgement("drift", f"NaN or infinity {place}.", evidence, slots=slots)
+        unbounded = Ratio("slot" if "cache" in place else "position", math.inf, math.inf, math.inf, place)
+        return Judgement("drift", f"NaN or infinity {place}.", evidence, [unbounded], slots=slots)
     no_floor = "in the cache" if slots and not slots.floor.isfinite().all() else None
     if place := no_floor or _not_finite(stick.oracle, None) or _not_finite(stick.floor, None):
         reason = f"The reference itself has NaN or infinity {place}, so there is no floor. Use a wider precision."
@@ -108,19 +110,19 @@ def weigh(ratios: list[Ratio], steps: Steps | None, slots: Slots | None, experts
     if over and experts and over[0].beyond:
         return "inconclusive", (
             f"The error is {over[0]}, but most positions are at the floor. In a mixture of experts that decides "
-            "nothing, as a healthy router can flip; precision=fp32 would settle it."
+            "nothing, as a healthy router can flip; running live itself in FP32 would settle it."
         )
     if over:
         return "inconclusive", (
             f"The error is {over[0]}, but its interval ({times(over[0].low)} to {times(over[0].high)}) includes "
-            f"the bound of {times(over[0].bound)}. More tokens, or precision=fp32, would settle it."
+            f"the bound of {times(over[0].bound)}. More tokens, or running live itself in FP32, would settle it."
         )
     if steps is None and slots is None:
         return "noise", "The oracle ranks each chosen token first, or within rounding of it. Weak evidence: ids alone."
     if slots is None and steps and len(steps.index) < ENOUGH and any(ratio.high > ratio.bound for ratio in ratios):
         return "inconclusive", f"Only {len(steps.index)} positions were compared. output={ENOUGH} would settle it."
     pooled = max(ratio.ratio for ratio in ratios if ratio.name in ("layer", "logits"))
-    return "noise", f"The error is of the floor's size ({times(pooled)})."
+    return "noise", f"The error is of the floor's size ({times(pooled)} overall)."
 
 
 def drifting(spans: Sequence[Slots], experts: bool, leads: bool = True) -> list[bool]:

@@ -86,6 +86,12 @@ def test_a_folder_of_arrays_may_hold_its_own_ids(tmp_path):
     assert_true(opened(tmp_path, layout="dense"))
 
 
+def test_a_folder_of_whole_caches_is_not_taken_for_one(tmp_path):
+    for name in ("a", "b"):
+        save_file(named(TRUE) | {"input_ids": torch.tensor(IDS)}, tmp_path / f"{name}.safetensors")
+    assert "/*.safetensors" in refusal(tmp_path)
+
+
 @pytest.mark.parametrize("layers", [1, 2])
 def test_the_layer_comes_first_even_where_there_are_two(tmp_path, dense, layers):
     for held in (TRUE[:layers], [tuple(layer) for layer in TRUE[:layers]], list(TRUE[:layers]), named(TRUE[:layers])):

@@ -74,6 +74,10 @@ def open_folder(path: Path) -> Contents:
             f"{path}: holds no {', '.join(_SUFFIXES)} file. Give the folder of one request's layers{such}."
         )
     parts = [open_container(file) for file in files]
+    if all({"input_ids", "layers.0.key"} <= {array.name for array in part.arrays} for part in parts) and parts[1:]:
+        raise InputError(
+            f"{path}: each of its files is a whole cache. Give the files, as in {path}/*{files[0].suffix}."
+        )
     models = sorted({part.model for part in parts if part.model})
     if len(models) > 1:
         raise InputError(f"{path}: its files name both {models[0]!r} and {models[1]!r}. Keep one request's files.")

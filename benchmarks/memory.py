@@ -1,12 +1,9 @@
-"""Peak resident memory of a whole run, by prompt length and by number of cells: `python -m benchmarks.memory`."""
+"""Peak resident memory of a run's worker, by prompt length and by number of cells: `python -m benchmarks.memory`."""
 
+import os
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
-
-import psutil
 
 ONE = ["requests=1", "probes=[]", "prefill.matmul=widened"]
 RUNS = {
@@ -19,14 +16,12 @@ RUNS = {
 
 
 def peak(words):
+    """Bytes at the kernel's own high-water mark, in the run's largest process. Sampling would miss brief peaks."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "driftmatrix", "-m", *ONE, *words, f"out={out}"]
-        run, most = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), 0
-        while run.poll() is None:
-            with suppress(psutil.Error):
-                most = max(most, sum(process.memory_info().rss for process in [run, *run.children(recursive=True)]))
-            time.sleep(0.05)
-        return most, run.returncode
+        run = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(run.pid, 0)
+        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), os.waitstatus_to_exitcode(status)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """How soon the light commands answer, and how planning grows: `python -m benchmarks.startup RUN_FOLDER`."""
 
-import signal
 import subprocess
 import sys
 import tempfile
@@ -23,7 +22,7 @@ def until_first_cell(words):
         while not Path(out, "hydra", "0").exists() and run.poll() is None:  # Hydra makes this as the job begins
             time.sleep(0.02)
         waited = time.perf_counter() - started
-        run.send_signal(signal.SIGINT)
+        run.kill()
         run.wait()
         return waited
 

@@ -58,7 +58,9 @@ def wait_for(condition, seconds=120):
 def held(words, folder):
     """The run, stuck in its second cell, and every process under it."""
     (folder / "hold-11").touch()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
     run = subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
     wait_for((folder / "held").exists)
     return run, psutil.Process(run.pid).children(recursive=True)
 

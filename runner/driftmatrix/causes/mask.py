@@ -9,7 +9,6 @@ from torch import Tensor
 
 from driftmatrix.causes.fit import Fit, confirmed, minimise
 from driftmatrix.causes.span import Span
-from driftmatrix.kv import cache as kv_cache
 from driftmatrix.models.alteration import Alteration, window_of
 
 
@@ -33,8 +32,7 @@ def in_cache(span: Span) -> Fit | None:
 
     for guess in _guesses(span, layer, cost):
         if cost(guess) < 0.7 * float((live - torch.stack(span.oracle.kv[layer])).norm()):
-            without_pads = partial(kv_cache.span, start=len(guess.pads), stop=None)
-            ratio = span.rerun(guess.alteration, (*guess.pads, *span.ids), without_pads)
+            ratio = span.rerun_padded(guess.alteration, guess.pads)
             if ratio is not None:
                 return confirmed(ratio, guess.detail, "with that mask")
     return None
@@ -78,7 +76,7 @@ def _guesses(span: Span, layer: int, cost: Callable[[_Guess], float]) -> Iterato
         yield _seeing("each token also saw the next", lambda q, k: k <= q + 1)
         right = (by_position < 3).nonzero().flatten()  # the last token of a piece has nothing more to see
         yield from (_open(int(last) + 1) for last in right[:3])
-        for token in dict.fromkeys([span.oracle.model.pad_id, 0]):
+        for token in span.pad_ids:
             for position in (0, 1):
                 yield _best(partial(_pads, token=token, position=position), cost, max(512, end))
         return

@@ -1,7 +1,5 @@
 """Tokens at other positions than their own: restarted in each piece, counting pads, or off in decode."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,6 @@ from driftmatrix.causes.fit import Fit, confirmed
 from driftmatrix.causes.span import Span
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.ratio import rms
-from driftmatrix.kv import cache as kv_cache
 from driftmatrix.models.alteration import Alteration, rope_of
 
 
@@ -41,8 +38,8 @@ def _after_pads(span: Span, count: int, said: str) -> Fit | None:
     limit = getattr(span.oracle.model.config, "max_position_embeddings", None) or 2 * len(span.ids)
     if not 0 < count <= limit - len(span.ids):
         return None
-    for pad in dict.fromkeys([span.oracle.model.pad_id, 0]):
-        ratio = span.rerun(Alteration(), (*[pad] * count, *span.ids), partial(kv_cache.span, start=count, stop=None))
+    for pad in span.pad_ids:
+        ratio = span.rerun_padded(Alteration(), [pad] * count)
         if ratio is not None:
             return Fit(f"{said}, as {count} pads on the left were counted and not masked", ratio, "with those pads")
     return None

@@ -11,7 +11,7 @@ from torch import Tensor
 from driftmatrix.causes.fit import listed
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.slots import HUGE, SIDES, Slots, slot_errors
-from driftmatrix.kv.cache import KV, mapped
+from driftmatrix.kv.cache import KV, mapped, span
 from driftmatrix.models.alteration import Alteration, Altered
 from driftmatrix.models.model import Model
 from driftmatrix.routes.one_pass import cache_of
@@ -110,6 +110,15 @@ class Span:
                 return None
         oracle, floor = (after(self.computed(side, alteration, ids)) for side in (self.oracle, self.floor))
         return self.against(oracle, floor)
+
+    @property
+    def pad_ids(self) -> list[int]:
+        """The tokens that an engine is likely to pad with."""
+        return list(dict.fromkeys([self.oracle.model.pad_id, 0]))
+
+    def rerun_padded(self, alteration: Alteration, pads: Sequence[int]) -> float | None:
+        """As `rerun`, with `pads` in front of the tokens and cut from the cache afterwards."""
+        return self.rerun(alteration, (*pads, *self.ids), lambda kv: span(kv, len(pads), None))
 
     def first_layer(self, ids: Sequence[int], positions: Tensor) -> Tensor:
         """Layer 0's K and V, `[tokens, 2, kv_heads, head_dim]`. Each depends on its token and position alone."""

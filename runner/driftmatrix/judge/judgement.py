@@ -85,11 +85,12 @@ def judge(request: Request, live: Trace, reference: Trace, stick: Yardstick | No
     if not live.tokens:
         return Judgement("error", "Live returned no tokens.", evidence)
     steps, slots = step_errors(live, stick), _slots(live, stick)
-    if place := _not_finite(live, slots):
-        unbounded = Ratio("slot" if "cache" in place else "position", math.inf, math.inf, math.inf, place)
+    in_cache = _cache_not_finite(live, slots)
+    if place := in_cache or _logits_not_finite(live):
+        unbounded = Ratio("slot" if in_cache else "position", math.inf, math.inf, math.inf, place)
         return Judgement("drift", f"NaN or infinity {place}.", evidence, [unbounded], slots=slots)
     no_floor = "in the cache" if slots and not slots.floor.isfinite().all() else None
-    if place := no_floor or _not_finite(stick.oracle, None) or _not_finite(stick.floor, None):
+    if place := no_floor or _logits_not_finite(stick.oracle) or _logits_not_finite(stick.floor):
         reason = f"The reference itself has NaN or infinity {place}, so there is no floor. Use a wider precision."
         return Judgement("inconclusive", reason, evidence)
     ratios = [*(slots.ratios(stick.experts) if slots else ()), *(steps.ratios(stick.experts) if steps else ())]
@@ -150,13 +151,17 @@ def _slots(live: Trace, stick: Yardstick) -> Slots | None:
     return in_sequence(parts) if parts else None
 
 
-def _not_finite(trace: Trace, slots: Slots | None) -> str | None:
+def _cache_not_finite(trace: Trace, slots: Slots | None) -> str | None:
     if slots and trace.kv and (slots.error >= HUGE).any():
         for part in (trace.kv, trace.decoded_kv or []):
             for layer, sides in enumerate(part):
                 for name, side in zip(SIDES, sides, strict=True):
                     if not side.double().isfinite().all():
                         return f"in the cache, first in layer {layer} {name}"
+    return None
+
+
+def _logits_not_finite(trace: Trace) -> str | None:
     rows = [torch.tensor(list(listed.values())) for listed in trace.top or ()] if trace.logits is None else trace.logits
     return next(
         (f"in the logits, first at output {step}" for step, row in enumerate(rows) if not row.isfinite().all()), None

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from driftmatrix.judge.judgement import Judgement, drifting, prompt_change
+from driftmatrix.judge.judgement import drifting, prompt_change
 from driftmatrix.judge.logits import first_not_greedy
 from driftmatrix.judge.slots import slot_errors
 from driftmatrix.kv.cache import Layer, same_kv
@@ -12,7 +12,8 @@ from driftmatrix.probes.facts import Facts
 from driftmatrix.probes.subject import Subject, shape_label
 
 
-def observe(subject: Subject, judgement: Judgement) -> Facts:
+def observe(subject: Subject) -> Facts:
+    judgement = subject.judgement
     cell, live, free, tokens = subject.cell, subject.live, subject.free, len(subject.request.ids)
     facts = Facts(
         judgement.verdict,

@@ -86,6 +86,7 @@ class Subject:
     free: Trace
     """The reference's own decoding."""
     stick: Yardstick | None
+    judgement: Judgement
     reruns: dict[str, dict[Request, Trace]]
     """Shared by the cell's subjects."""
 
@@ -130,10 +131,10 @@ class Subject:
         measured = slot_errors(a, self.stick.oracle.kv, self.stick.floor.kv, self.stick.kv_dtype)
         return replace(measured, error=slot_errors(a, b, b, self.stick.kv_dtype).error)
 
-    def far_from(self, other: Trace) -> bool:
+    def far_from(self, other: Trace, verdict: Verdict) -> bool:
         """Whether another run of live differs from this one by more than two roundings could."""
-        ours, theirs = (self.baseline.judge(self.request, trace) for trace in (self.live, other))
-        if (ours.verdict == "drift") != (theirs.verdict == "drift"):
+        ours = self.judgement
+        if (ours.verdict == "drift") != (verdict == "drift"):
             return True
         if self.live.kv and other.kv and any(ratio.beyond for ratio in self.apart(self.live.kv, other.kv).ratios()):
             return True

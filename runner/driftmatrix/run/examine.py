@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from driftmatrix.causes import diagnose
 from driftmatrix.causes.case import Case
 from driftmatrix.judge.divergence import diverge
-from driftmatrix.judge.judgement import Judgement, judge, prompt_change, same_trace
+from driftmatrix.judge.judgement import judge, prompt_change, same_trace
 from driftmatrix.judge.tokens import first_difference, first_end
 from driftmatrix.kv.spool import spooled
 from driftmatrix.probes import investigate
@@ -45,7 +45,6 @@ class Examined:
 
     subject: Subject
     runs: Runs
-    judgement: Judgement
     first_difference: int | None
     divergence: Divergence | None
     explanation: Explanation
@@ -85,18 +84,20 @@ def examine(
     judged = []
     for trace in runs.distinct:
         stick = baseline.yardstick(request, trace.tokens, free) if trace.tokens else None
-        subject = Subject(baseline.cell, request, list(served.runs), route, baseline, trace, free, stick, reruns)
-        judged.append((subject, judge(request, trace, free, stick)))
-    subject, judgement = min(judged, key=lambda pair: (VERDICTS.index(pair[1].verdict), _order(pair[0].difference)))
-    live, eos_ids = subject.live, baseline.tokenizer.eos_ids
+        judgement = judge(request, trace, free, stick)
+        judged.append(
+            Subject(baseline.cell, request, list(served.runs), route, baseline, trace, free, stick, judgement, reruns)
+        )
+    subject = min(judged, key=lambda one: (VERDICTS.index(one.judgement.verdict), _order(one.difference)))
+    live, judgement, eos_ids = subject.live, subject.judgement, baseline.tokenizer.eos_ids
 
     divergence = None
     if subject.stick:
         divergence = diverge(live, free, subject.stick, baseline.cell.precision, eos_ids, baseline.piece)
     facts = replace(
-        observe(subject, judgement),
+        observe(subject),
         unsteady=len(judged) > 1,
-        erratic=any(subject.far_from(trace) for trace in runs.distinct if trace is not live),
+        erratic=any(subject.far_from(other.live, other.judgement.verdict) for other in judged if other is not subject),
     )
     if divergence:
         margins = [m for m in (divergence["live_margin_steps"], divergence["reference_margin_steps"]) if m is not None]
@@ -117,7 +118,7 @@ def examine(
     explanation, answers = investigate(subject, facts)
     differences = [first_difference(trace.tokens, free.tokens or ()) for trace in runs.distinct if trace.tokens]
     earliest = min(differences, key=_order, default=None)
-    return Examined(subject, runs, judgement, earliest, divergence, explanation, answers, cause)
+    return Examined(subject, runs, earliest, divergence, explanation, answers, cause)
 
 
 def _order(difference: int | None) -> float:

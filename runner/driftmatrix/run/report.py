@@ -51,7 +51,7 @@ def unserved(request: Request, tokenizer: Tokenizer, reason: str) -> RequestReco
 
 
 def request_record(examined: Examined, tokenizer: Tokenizer) -> RequestRecord:
-    subject, runs, judgement, cause = examined.subject, examined.runs, examined.judgement, examined.cause
+    subject, runs, judgement, cause = examined.subject, examined.runs, examined.subject.judgement, examined.cause
     request, live, free, stick = subject.request, subject.live, subject.free, subject.stick
     oracle = stick.oracle.logits if stick else None
     equal = all(t.text == free.text if t.tokens is None else t.tokens == free.tokens for t in runs.distinct)

@@ -54,7 +54,8 @@ def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> i
             with folder.provisional(out, written) if found is None else nullcontext():
                 if pending:
                     _check(plan, pending, launcher)
-            store.write_plan(out, written)
+            if found is not None:
+                store.write_plan(out, written)
             if moved := folder.make_room(out, cells, [planned[cell] for cell in pending]):
                 say(f"{moved} records of an earlier plan are kept in {out / 'set-aside'}.")
             if done := len(planned) - len(pending):

@@ -73,7 +73,7 @@ def _audited(
 def _under_floor(wide: Examined, coarse: Examined) -> bool:
     """The error in FP32 is the fault alone. It must be within the coarse floor in every head and in the logits,
     and must have changed no choice."""
-    effect, floor, live = wide.judgement, coarse.judgement, wide.subject.live
+    effect, floor, live = wide.subject.judgement, coarse.subject.judgement, wide.subject.live
     if not (effect.slots and floor.slots and effect.steps and floor.steps):
         return False
     in_cache = (effect.slots.error.amax(-1) <= floor.slots.floor.amax(-1)).all()

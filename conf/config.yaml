@@ -50,6 +50,11 @@ probe:
   widths: []
   prefix: null
 
+activations: auto
+
+activation:
+  map: null
+
 keep_kv: false
 keep_traces: false
 

@@ -8,12 +8,15 @@ driftmatrix.
 """
 
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 
 class Engine:
+    shown = None
+
     def __init__(self, model, width, block_size, kernel="flash"):
         """`model`, `width` and `block_size` are the cell's keys. `kernel` is ours: `engine.options.kernel`."""
         self.config = json.loads(Path(model, "config.json").read_bytes())
@@ -23,9 +26,17 @@ class Engine:
         base = self.config.get("rope_theta") or self.config["rope_parameters"]["rope_theta"]
         self.frequencies = (base ** -(np.arange(0, self.dim, 2) / self.dim)).astype(np.float32)
 
-    def generate(self, prompts, steps):
-        """Greedy, and on past an end token. Only `output_ids` is required; the rest is more evidence."""
-        return [self._decode(*self._prefill(ids), steps) for ids in prompts]
+    def generate(self, prompts, steps, activations=False):
+        """Greedy, and on past an end token. Only `output_ids` is required; the rest is more evidence.
+
+        `activations` is optional. If you name it, it is true when driftmatrix wants one prompt's inner tensors.
+        """
+        self.shown = defaultdict(list) if activations else None
+        answers = [self._decode(*self._prefill(ids), steps) for ids in prompts]
+        if activations:
+            answers[0]["activations"] = {name: np.concatenate(parts, -2) for name, parts in self.shown.items()}
+        self.shown = None
+        return answers
 
     def prefill(self, prompts):
         """Optional: the prefill alone."""
@@ -59,19 +70,39 @@ class Engine:
     def _forward(self, ids, cache):
         """Runs `ids` after what `cache` holds, and returns the logits at the last of them."""
         positions = np.arange(len(ids)) + cache.lengths[0]
-        x = self.weights["model.embed_tokens.weight"][ids]
+        x = self._show("embedded", self.weights["model.embed_tokens.weight"][ids])
         for layer in range(self.config["num_hidden_layers"]):
-            own = f"model.layers.{layer}"
-            normed = self._norm(x, f"{own}.input_layernorm")
-            query, key, value = (self._heads(self._linear(normed, f"{own}.self_attn.{n}_proj")) for n in "qkv")
-            cache.append(layer, self._rope(key, positions), value)
-            mixed = self.attend(self._rope(query, positions) * self.dim**-0.5, cache.blocks(layer), positions)
-            x = x + self._linear(mixed.transpose(1, 0, 2).reshape(len(ids), -1), f"{own}.self_attn.o_proj")
-            normed = self._norm(x, f"{own}.post_attention_layernorm")
-            gate, up = (self._linear(normed, f"{own}.mlp.{name}_proj") for name in ("gate", "up"))
-            x = x + self._linear(gate * np.exp(-np.logaddexp(0, -gate)) * up, f"{own}.mlp.down_proj")
+            x = self._show(f"mid{layer}", x + self._attention(x, layer, cache, positions))
+            x = self._show(f"out{layer}", x + self._mlp(x, layer))
         head = "lm_head" if "lm_head.weight" in self.weights else "model.embed_tokens"
         return self._linear(self._norm(x[-1], "model.norm"), head)
+
+    def _attention(self, x, layer, cache, positions):
+        own = f"model.layers.{layer}"
+        normed = self._show(f"attn_in{layer}", self._norm(x, f"{own}.input_layernorm"))
+        query, key, value = (
+            self._show(f"{n}{layer}", self._heads(self._linear(normed, f"{own}.self_attn.{n}_proj"))) for n in "qkv"
+        )
+        cache.append(layer, self._rope(key, positions), value)
+        mixed = self.attend(self._rope(query, positions) * self.dim**-0.5, cache.blocks(layer), positions)
+        merged = self._show(f"heads{layer}", mixed).transpose(1, 0, 2).reshape(len(x), -1)
+        return self._show(f"attn_out{layer}", self._linear(merged, f"{own}.self_attn.o_proj"))
+
+    def _mlp(self, x, layer):
+        own = f"model.layers.{layer}"
+        normed = self._show(f"ffn_in{layer}", self._norm(x, f"{own}.post_attention_layernorm"))
+        gate, up = (self._show(f"{n}{layer}", self._linear(normed, f"{own}.mlp.{n}_proj")) for n in ("gate", "up"))
+        gated = self._show(f"gated{layer}", self._silu(gate) * up)
+        return self._show(f"ffn_out{layer}", self._linear(gated, f"{own}.mlp.down_proj"))
+
+    def _show(self, name, x):
+        """Any names will do, and `[tokens, width]` or `[heads, tokens, head_dim]` alike."""
+        if self.shown is not None:
+            self.shown[name].append(x)
+        return x
+
+    def _silu(self, x):
+        return x * np.exp(-np.logaddexp(0, -x))
 
     def _linear(self, x, name):
         return x @ self.weights[f"{name}.weight"].T

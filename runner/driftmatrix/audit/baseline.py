@@ -71,13 +71,16 @@ def _json(changes: Changes) -> str:
         for one in changes.cells
         if (row := one.new or one.old)
     ]
-    provenance = {fact: {"old": old, "new": new} for fact, (old, new) in changes.provenance.items()}
+    provenance, differing = (
+        {fact: {"old": old, "new": new} for fact, (old, new) in facts.items()}
+        for facts in (changes.provenance, changes.differing)
+    )
     data = {"summary": changes.summary, "unchanged": changes.unchanged, "changes": cells, "provenance": provenance}
-    return strict_json({"schema_version": 1, **data}) + "\n"
+    return strict_json({"schema_version": 1, **data, "differing_keys": differing}) + "\n"
 
 
 def _side(row: Row | None) -> dict[str, object] | None:
     if row is None:
         return None
-    fields = ("verdict", "first_difference", "stage", "cause", "evidence", "finding")
+    fields = ("verdict", "first_difference", "stage", "cause", "operator", "evidence", "finding")
     return {**{name: getattr(row, name) for name in fields}, "tokens_differ": tokens_differ(row), "weak": is_weak(row)}

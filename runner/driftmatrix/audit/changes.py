@@ -1,19 +1,29 @@
-"""What changed between two audits. Cells match when all their values do."""
+"""What changed between two audits."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal, get_args
 
-from driftmatrix.audit.axes import axes_of
+from driftmatrix.audit.axes import axes_of, show
 from driftmatrix.audit.coverage import provenances
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.row import Row, is_weak, live_rows, tokens_differ
-from driftmatrix.audit.text import count
+from driftmatrix.audit.text import count, one_line
+from driftmatrix.plan.cell import route_of
+from driftmatrix.plan.route_options import OPTION_PREFIX
+from driftmatrix.records.types import Value
 from driftmatrix.verdict import VERDICTS
 
 Kind = Literal["worse", "better", "changed", "only in new", "only in baseline"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+
+_WHERE = ("server.url", "server.compare_url", "server.api_key_env", "engine", "engine.python", "prefill.command")
+_HOW = (*_WHERE, "server.model", "file", "activations", "activation.map")
+_OVERLOOKED = (_WHERE, _HOW, (*_HOW, OPTION_PREFIX))
+"""Keys that say which build ran and not what it was asked, in the order in which they are overlooked."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +39,14 @@ class Changes:
     cells: tuple[Change, ...]  # in the order of KINDS
     unchanged: int
     provenance: dict[str, tuple[list[str], list[str]]]  # each fact that changed: its old values, and its new
+    differing: dict[str, tuple[list[str], list[str]]]  # the same for the keys in which matched cells differ
     summary: str  # one statement a line; the last is the new audit's gate
 
 
 def compare(new: Audit, old: Audit) -> Changes:
-    before, after = _by_cell(old), _by_cell(new)
-    axes = axes_of([*after.values(), *before.values()])
+    after = _by_cell(new)
+    before = _paired(_by_cell(old), after)
+    axes = axes_of([*after.values(), *(row for key, row in before.items() if key not in after)])
     rows = before | after
     changes = [
         Change(kind, axes.label(rows[key]) or f"cell {rows[key].id}", before.get(key), after.get(key))
@@ -47,7 +59,12 @@ def compare(new: Audit, old: Audit) -> Changes:
     provenance = _provenance(*zip(*recorded, strict=True)) if recorded else _provenance(old.rows, new.rows)
     unchanged = len(rows) - len(changes)
     lines = [*_summary(changes, unchanged, recorded, bool(shared), bool(provenance)), new.summary.splitlines()[0]]
-    return Changes(tuple(changes), unchanged, provenance, "\n".join(lines))
+    differing = _differing(shared)
+    lines[1:1] = [
+        one_line(f"Matched although {key} differs: it was {' or '.join(was)}, and is now {' or '.join(now)}.")
+        for key, (was, now) in differing.items()
+    ]
+    return Changes(tuple(changes), unchanged, provenance, differing, "\n".join(lines))
 
 
 def _by_cell(audit: Audit) -> dict[str, Row]:
@@ -57,6 +74,39 @@ def _by_cell(audit: Audit) -> dict[str, Row]:
         key = json.dumps(row.cell or row.id, sort_keys=True)
         cells[key] = min(cells.get(key, row), row, key=_standing)
     return cells
+
+
+def _paired(before: dict[str, Row], after: dict[str, Row]) -> dict[str, Row]:
+    """`before`, with each cell that is another build of one in `after` under that one's key.
+
+    The fewer keys must be overlooked the better, and a cell with two equally good partners gets neither.
+    """
+    for overlooked in _OVERLOOKED:
+        groups: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        for side, (own, other) in enumerate(((before, after), (after, before))):
+            for key in (key for key in own if key not in other and own[key].cell):
+                kept = {name: _kept(name, value, overlooked) for name, value in own[key].cell.items()}
+                rest = {name: value for name, value in kept.items() if value is not None}
+                groups[json.dumps([route_of(own[key].cell), rest], sort_keys=True)][side].append(key)
+        renamed = {was[0]: now[0] for was, now in groups.values() if len(was) == len(now) == 1}
+        before = {renamed.get(key, key): row for key, row in before.items()}
+    return before
+
+
+def _kept(key: str, value: Value, overlooked: tuple[str, ...]) -> Value:
+    if key == "file" and key not in overlooked:
+        return PurePath(str(value)).name
+    return None if key in overlooked or (OPTION_PREFIX in overlooked and key.startswith(OPTION_PREFIX)) else value
+
+
+def _differing(shared: list[tuple[Row, Row]]) -> dict[str, tuple[list[str], list[str]]]:
+    found: dict[str, tuple[list[str], list[str]]] = {}
+    for old, new in shared:
+        for key in (key for key in new.cell | old.cell if old.cell.get(key) != new.cell.get(key)):
+            for values, row in zip(found.setdefault(key, ([], [])), (old, new), strict=True):
+                if (value := show(key, row.cell[key]) if key in row.cell else "not set") not in values:
+                    values.append(value)
+    return found
 
 
 def _standing(row: Row) -> tuple[int, bool, int]:
@@ -75,7 +125,11 @@ def _kind(old: Row | None, new: Row | None) -> Kind | None:
         return "changed"  # a fault that can no longer be checked has not been mended
     if _standing(new) != _standing(old):
         return "better" if _standing(new) > _standing(old) else "worse"
-    return "changed" if (old.stage, old.cause, old.evidence) != (new.stage, new.cause, new.evidence) else None
+    return "changed" if _blame(old) != _blame(new) else None
+
+
+def _blame(row: Row) -> object:
+    return row.stage, row.cause, row.operator, row.evidence
 
 
 def _provenance(old: Iterable[Row], new: Iterable[Row]) -> dict[str, tuple[list[str], list[str]]]:
@@ -108,5 +162,6 @@ def result(row: Row | None) -> str:
         tokens_differ(row) and f"differs{where}",
         row.stage and f"stage {row.stage}",
         row.cause and f"cause {row.cause}",
+        row.operator and f"operator {row.operator}",
     ]
     return ", ".join(part for part in parts if part)

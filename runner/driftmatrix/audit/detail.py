@@ -11,6 +11,7 @@ from driftmatrix.audit.axes import ABSENT, NOT_APPLIED, show
 from driftmatrix.audit.bringup import bringup
 from driftmatrix.audit.coverage import missed_expectation, provenance
 from driftmatrix.audit.figures import ratio_text, shared_characters
+from driftmatrix.audit.modules import CORRECTION, MATCH_COLUMNS, match_rows, picture
 from driftmatrix.audit.row import Row, not_applied, requests_of
 from driftmatrix.audit.text import count, visible
 from driftmatrix.records.types import (
@@ -18,6 +19,8 @@ from driftmatrix.records.types import (
     Cause,
     Divergence,
     KvMap,
+    Modules,
+    Operator,
     Output,
     ProbeRecord,
     RatioRecord,
@@ -55,6 +58,7 @@ def detail(row: Row, passages: dict[str, int]) -> Data:
         "stage": row.stage,
         "other stages that change bits": record and ", ".join(record["other_stages"]),
         "cause": row.cause,
+        "operator": row.operator,
         "evidence": ", ".join(row.evidence) + (" (weak)" if record and record["weak"] else ""),
         "conflicting record, from": row.conflict,
     }
@@ -75,9 +79,9 @@ def detail(row: Row, passages: dict[str, int]) -> Data:
     return {key: _visible(value) for key, value in data.items()}
 
 
-def _interest(request: RequestRecord) -> tuple[int, float]:
+def _interest(request: RequestRecord) -> tuple[int, bool, float]:
     first = request["first_difference"]
-    return VERDICTS.index(request["verdict"]), math.inf if first is None else first
+    return VERDICTS.index(request["verdict"]), not request["modules"], math.inf if first is None else first
 
 
 def _request(request: RequestRecord, passages: dict[str, int]) -> Data:
@@ -97,8 +101,19 @@ def _request(request: RequestRecord, passages: dict[str, int]) -> Data:
         "errors": _errors(request),
         "steps": {"live": _rounded(request["step_error"]), "floor": _rounded(request["step_floor"])},
         "map": _map(request["kv_map"], request["ratios"]) if request["kv_map"] else None,
+        "modules": _modules(request["modules"], request["operators"]) if request["modules"] else None,
         "timings": _timings(outputs),
         "timings_comparable": request["timings_comparable"],
+    }
+
+
+def _modules(modules: Modules, operators: Sequence[Operator]) -> Data:
+    faults, matches = [[one["path"] or "the model", one["detail"]] for one in operators], match_rows(modules)
+    return {
+        "picture": picture(modules),
+        "faults": faults if len(faults) > 1 else [],
+        "matches": matches and [list(MATCH_COLUMNS), *matches],
+        "correction": CORRECTION,
     }
 
 

@@ -23,6 +23,7 @@ class Figures:
     logits: str
     stage: str
     cause: str
+    operator: str
 
 
 def figures(row: Row) -> Figures:
@@ -33,6 +34,7 @@ def figures(row: Row) -> Figures:
         ratio_text(largest(row, LOGITS)),
         row.stage or ABSENT,
         row.cause or ABSENT,
+        row.operator or ABSENT,
     )
 
 

@@ -41,6 +41,8 @@ class Row:
     """The latest run into this folder did not run the cell, but took its record over from an earlier run."""
     missing: bool = False
     """The cell was planned, and has no record."""
+    operator: str | None = None
+    """The path in transformers of the smallest module that the evidence convicts."""
 
 
 def rows_of(record: Record, conflict: str | None = None, reused: bool = False) -> list[Row]:
@@ -58,6 +60,7 @@ def rows_of(record: Record, conflict: str | None = None, reused: bool = False) -
         conflict,
         record,
         reused,
+        operator=record["operator"],
     )
     probes = [
         Row(

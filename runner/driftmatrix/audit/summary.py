@@ -57,7 +57,8 @@ def _failures(live: list[Row], gate: Gate) -> Iterator[str]:
 
 
 def _place(row: Row) -> str:
-    return ", ".join(f"{word} {value}" for word, value in (("stage", row.stage), ("cause", row.cause)) if value)
+    facts = {"stage": row.stage, "cause": row.cause, "operator": row.operator}
+    return ", ".join(f"{word} {value}" for word, value in facts.items() if value)
 
 
 def _gaps(live: list[Row], gate: Gate) -> Iterator[str]:

@@ -14,7 +14,7 @@ from driftmatrix.audit.text import one_line
 _RESULTS = (
     *("probe", "verdict", "first_difference", "tokens_equal", "stage", "other_stages", "cause", "evidence", "weak"),
     *(f"{name}_ratio" for name in RATIOS),
-    *("finding", "conflict", "id"),
+    *("finding", "conflict", "id", "operator"),
 )
 
 
@@ -40,7 +40,7 @@ def _results(row: Row) -> list[object]:
         *(row.probe, row.verdict, row.first_difference, live["tokens_equal"] if live else None, row.stage),
         *(" ".join(live["other_stages"]) if live else None, row.cause, " ".join(row.evidence), is_weak(row)),
         *(ratio if ratio is None or math.isinf(ratio) else float(f"{ratio:.4g}") for ratio in ratios),
-        *(row.finding, row.conflict, row.id),
+        *(row.finding, row.conflict, row.id, row.operator),
     ]
 
 

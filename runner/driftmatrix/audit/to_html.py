@@ -68,6 +68,7 @@ def render(audit: Audit) -> str:
         counts=verdict_counts(audit.rows),
         axes=axes,
         cells=cells,
+        has_operators=int(any(row.operator for row in audit.rows)),
         missed=[(*miss, spans(numbers)) for miss, numbers in missed_expectations(audit.rows).items()],
         not_covered=not_covered(audit.rows),
         parity=PARITY,

@@ -11,7 +11,7 @@ VERSION = 1
 _FIGURES = (
     *("name", "verdict", "finding", "evidence", "first_difference", "tokens_equal", "stage", "other_stages", "cause"),
     *("divergence", "ratios", "errors", "floor", "repeats", "timings_comparable", "readback", "served", "kv_file"),
-    *("rounding", "statements", "sampler", "trace_files", "extensions"),
+    *("rounding", "statements", "sampler", "trace_files", "extensions", "operators", "modules"),
 )
 
 
@@ -51,7 +51,7 @@ def _row(row: Row) -> dict[str, object]:
         "answers": _answers(row),
         "rerun": live["rerun"] if live else None,
         "provenance": live["provenance"] if live else None,
-        "operator": live["operator"] if live else None,
+        "operator": row.operator,
         "requests_read": live["requests_read"] if live else None,
         "reused": row.reused,
     }

@@ -42,7 +42,7 @@ def render(audit: Audit) -> str:
 
 
 def _details(row: Row, probes: list[Row]) -> str:
-    facts = {"first difference": row.first_difference, "stage": row.stage, "cause": row.cause}
+    facts = {"first difference": row.first_difference, "stage": row.stage, "cause": row.cause, "operator": row.operator}
     lines = [
         f"{row.verdict}: {row.finding}",
         *(f"{name}: {value}" for name, value in facts.items() if value is not None),

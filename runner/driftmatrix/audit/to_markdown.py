@@ -8,6 +8,7 @@ from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered,
 from driftmatrix.audit.figures import around_difference, figures
 from driftmatrix.audit.findings import findings
 from driftmatrix.audit.merge import Audit
+from driftmatrix.audit.modules import CORRECTION, MATCH_COLUMNS, matchings
 from driftmatrix.audit.row import numbered, requests_of
 from driftmatrix.audit.text import markdown, spans
 
@@ -27,6 +28,7 @@ def render(audit: Audit) -> str:
         *_section("Results", _results(audit, axes), _LEGEND),
         *_section("Findings", "\n".join(_findings(audit))),
         *_section("Requests that differ or fail", _requests(audit)),
+        *_section("How the activations were matched", *_matchings(audit)),
         *_section("Bring-up", *_bringup(audit, axes)),
         *_section("Expected text", _expected(audit)),
         *_section("Setup", _setup(audit, axes)),
@@ -49,7 +51,7 @@ def _section(title: str, *blocks: str) -> list[str]:
 
 
 def _results(audit: Audit, axes: Axes) -> str:
-    rows = []
+    rows, named = [], any(row.operator for row in audit.rows)
     for number, row, _ in numbered(audit.rows):
         found, requests = figures(row), requests_of(row)
         equal = [request["tokens_equal"] for request in requests if request["tokens_equal"] is not None]
@@ -61,10 +63,11 @@ def _results(audit: Audit, axes: Axes) -> str:
                 found.evidence,
                 f"{sum(equal)}/{len(requests)}" if equal else "-",
                 *(found.first_difference, found.kv, found.logits, found.stage, found.cause),
+                *[found.operator] * named,
             ]
         )
     results = ("verdict", "evidence", "equal outputs", "first difference", "KV", "logits", "stage", "cause")
-    return table(["cell", *axes.varying, *results], rows)
+    return table(["cell", *axes.varying, *results, *["operator"] * named], rows)
 
 
 def _findings(audit: Audit) -> Iterator[str]:
@@ -82,6 +85,14 @@ def _requests(audit: Audit) -> str:
         if request["tokens_equal"] is False or request["verdict"] not in ("noise", "exact")
     ]
     return table(["cell", "request", "verdict", "first difference", "live from there", "reference from there"], rows)
+
+
+def _matchings(audit: Audit) -> list[str]:
+    tables = [
+        table([f"cell {number}: {MATCH_COLUMNS[0]}", *MATCH_COLUMNS[1:]], lines)
+        for number, lines in matchings(audit.rows)
+    ]
+    return tables and [*tables, CORRECTION]
 
 
 def _bringup(audit: Audit, axes: Axes) -> Iterator[str]:

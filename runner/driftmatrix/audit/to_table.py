@@ -1,13 +1,19 @@
 """The audit for a terminal: the table, the findings, and last, where the eye lands, the summary."""
 
+from itertools import islice
+
 from driftmatrix.audit.axes import ABSENT, Axes, axes_of
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.figures import figures
 from driftmatrix.audit.findings import findings
 from driftmatrix.audit.merge import Audit
+from driftmatrix.audit.modules import CORRECTION, matchings
 from driftmatrix.audit.row import Row, live_rows
 from driftmatrix.audit.terminal import GAP, Screen, column
+from driftmatrix.audit.text import one_line
 from driftmatrix.verdict import FAILS, HOLDS
+
+_MATCHES = 24
 
 
 def render(audit: Audit, *, colour: bool = False) -> str:
@@ -20,6 +26,7 @@ def render(audit: Audit, *, colour: bool = False) -> str:
         screen.blank()
         _results(screen, axes, live)
         _findings(screen, audit)
+        _matching(screen, audit)
     for number, row, stated in bringup_cells(audit.rows):
         screen.blank()
         screen.say(f"Bring-up, cell {number} {axes.label(row)}", style="bold")
@@ -40,7 +47,7 @@ def _results(screen: Screen, axes: Axes, live: list[Row]) -> None:
         column("KV\n/floor", [one.kv for one in found], right=True),
         column("logits\n/floor", [one.logits for one in found], right=True),
     ]
-    blame = [column("stage", [one.stage for one in found]), column("cause", [one.cause for one in found])]
+    blame = [column(name, [getattr(one, name) for one in found]) for name in ("stage", "cause", "operator")]
     ratios, blame = ([one for one in group if set(one.values) != {ABSENT}] for group in (ratios, blame))
     columns = [
         column("#", [str(number) for number in range(1, len(live) + 1)], right=True),
@@ -51,7 +58,7 @@ def _results(screen: Screen, axes: Axes, live: list[Row]) -> None:
         *ratios,
         *blame,
     ]
-    screen.table(columns, optional=[*cells, *(one for one in blame if one.name == "cause")])
+    screen.table(columns, optional=[*cells, *(one for one in blame if one.name != "stage")])
     screen.blank()
     screen.say("first diff: the index of the first output token that is not the reference's.", style="dim")
     if ratios:
@@ -75,3 +82,16 @@ def _findings(screen: Screen, audit: Audit) -> None:
         screen.say(group.text or ABSENT, lead=indent if len(group.cells) > margin else f"{group.cells:>{margin}}{GAP}")
         for probe, verdict, answer in group.probes:
             screen.say(f"{probe} ({verdict}): {answer}", lead=f"{indent}- ")
+
+
+def _matching(screen: Screen, audit: Audit) -> None:
+    """The first cell's alone. audit.md has those that differ from it."""
+    for number, lines in islice(matchings(audit.rows), 1):
+        screen.blank()
+        screen.say(f"How the activations of cell {number} were matched", style="bold")
+        margin = min(40, max(len(name) for name, _, _ in lines))
+        for name, site, by in lines[:_MATCHES]:
+            screen.say(f"{site}: {by}", lead=f"{GAP}{one_line(name)[-margin:]:<{margin}}{GAP}")
+        screen.say(
+            f"{len(lines) - _MATCHES} more are in audit.md. " * (len(lines) > _MATCHES) + CORRECTION, style="dim"
+        )

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
+from driftmatrix.check.closer import Inspected, closer_look
 from driftmatrix.check.live import recorded_runs, run_live
 from driftmatrix.check.pool import Pool
 from driftmatrix.check.request import Watch, check_request
@@ -23,7 +25,10 @@ from driftmatrix.trace.check import check_trace
 
 
 def check_cell(
-    route: Route, requests: Sequence[Request] | None = None, watch: Watch = lambda _case: None
+    route: Route,
+    requests: Sequence[Request] | None = None,
+    watch: Watch = lambda _case: None,
+    inspected: Inspected = lambda _case, _inspection: None,
 ) -> CellResult:
     """`requests` take the place of the route's own. Raises only if the route cannot start, or cannot be read."""
     cell, reference = route.cell, route.session.reference(route.cell)
@@ -43,11 +48,19 @@ def check_cell(
         severities[request] = severity(judgement)
         return Case(route, reference, request, list(served), trace, judgement, reference.free(request), reruns)
 
+    worst_runs: dict[Request, Trace] = {}
+
+    def watched(case: Case) -> dict[str, object] | None:
+        worst_runs[case.request] = case.live
+        return watch(case)
+
     results = []
     for request, runs in served.items():
         try:
             result = (
-                check_request(runs, partial(judged, request), pool, watch) if runs.distinct else RequestResult(request)
+                check_request(runs, partial(judged, request), pool, watched)
+                if runs.distinct
+                else RequestResult(request)
             )
             results.append(result.after(runs.failure) if runs.failure else result)
         except Exception as error:
@@ -56,6 +69,26 @@ def check_cell(
     read = len(results) + (sifted.others.total() if sifted else 0)
     if sifted and read > 1:
         results.sort(key=lambda one: (-urgency(one)[0], severities.get(one.request, ())), reverse=True)
+    ranked = (
+        results
+        if sifted
+        else sorted(results, key=lambda one: (urgency(one), [-n for n in severities.get(one.request, ())]))
+    )
+    ranked = [one for one in ranked if one.verdict != "error" and one.request in worst_runs]
+    shown = [one for one in ranked if worst_runs[one.request].activations]
+    if ranked and (cell.activations is True or shown or ranked[0].verdict != "exact"):
+        worst = next((one for one in shown if one.verdict == ranked[0].verdict), ranked[0])
+        case, others = (
+            judged(worst.request, worst_runs[worst.request]),
+            (one.request for one in ranked if one is not worst),
+        )
+        cases = (judged(request, worst_runs[request]) for request in others)
+        examined = closer_look(worst, case, cases, partial(judged, worst.request), inspected)
+        results[[one is worst for one in results].index(True)] = replace(examined, examined=True)
+        notes += [state("note.one_request", name=worst.request.name)] * (
+            len(shown) > 1 and cell.activations is not False
+        )
+    if sifted and read > 1:
         notes.insert(0, sifted.counts([one.verdict for one in results], pool))
     return CellResult(results, tuple(notes), route.not_applied, provenance, seconds, read, worst_first=bool(sifted))
 
@@ -67,6 +100,8 @@ def record_cell(route: Route, keep: Callable[[int, Request, Trace], str]) -> Cel
     for index, (request, runs) in enumerate(run_live(route, route.requests()).items()):
         result = RequestResult(request)
         try:
+            if index == 0 and route.cell.activations is True and "observe" in route.abilities and runs.distinct:
+                runs.distinct[0] = route.observed(request)
             for trace in runs.distinct:
                 check_trace(trace, request, route.session.weights.shape)
             if paths := [keep(index, request, trace) for trace in runs.distinct]:

@@ -28,7 +28,8 @@ def no_figures(request: Request, tokenizer: Tokenizer) -> dict[str, Any]:
     nothing, errors = _output(request, Trace(()), tokenizer, [], []), _errors(None, None, None, 0, floor=False)
     return {
         **dict.fromkeys(("oracle_first_token", "divergence", "kv_map", "readback", "served", "kv_file", "rounding")),
-        **{name: [] for name in ("ratios", "step_error", "step_floor", "first_logprobs", "trace_files")},
+        "modules": None,
+        **{name: [] for name in ("ratios", "step_error", "step_floor", "first_logprobs", "trace_files", "operators")},
         **{"live": nothing, "reference": nothing, "errors": errors, "floor": errors, "timings_comparable": False},
         "repeats": {"count": 0, "bit_equal": False, "tokens_equal": False},
     }

@@ -1,11 +1,12 @@
 """Saves what a cell was asked to keep of live, in the run's folder."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.case import Case
+from driftmatrix.explain.operators import Inspection
 from driftmatrix.kv.file import write_kv_file
 from driftmatrix.plan.cell import Cell
 from driftmatrix.trace import Request, Trace
@@ -17,7 +18,8 @@ class Keeper:
     cell: Cell
     cell_id: str
     out: Path
-    _written: Counter[int] = field(default_factory=Counter)
+    _written: defaultdict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    _with_activations: set[int] = field(default_factory=set)
 
     def case(self, case: Case) -> dict[str, object]:
         """Returns the fields of the request's record that name the files."""
@@ -31,12 +33,21 @@ class Keeper:
             fields["trace_files"] = [self.trace(index, request, live)]
         return fields
 
+    def inspected(self, case: Case, _inspection: Inspection) -> dict[str, object]:
+        """A run that was made only to show its activations is kept too."""
+        index = case.requests.index(case.request)
+        if not (self.cell.keep_traces and case.live.activations) or index in self._with_activations:
+            return {}
+        self.trace(index, case.request, case.live)
+        return {"trace_files": self._written[index]}
+
     def trace(self, index: int, request: Request, trace: Trace) -> str:
         """A repeat that differs from the earlier ones gets a file of its own."""
         if trace.tokens is None:
             raise RouteError("keep_traces needs token ids, and live gave text alone. Remove keep_traces.")
-        repeat = f"-{self._written[index]}" if self._written[index] else ""
-        self._written[index] += 1
+        repeat = f"-{len(self._written[index])}" if self._written[index] else ""
         path = Path("traces", f"{self.cell_id}-{index}{repeat}.safetensors")
         write_trace_file(self.out / path, request, trace, self.cell.model, self.cell.floor_precision)
+        self._written[index].append(path.as_posix())
+        self._with_activations.update([index] * bool(trace.activations))
         return path.as_posix()

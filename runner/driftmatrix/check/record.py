@@ -28,7 +28,9 @@ def run_cell(planned: PlannedCell, session: Session) -> Record:
         route = make_route(cell := Cell.of(planned["cell"]), session)
         keeper = Keeper(cell, planned["id"], session.out)
         result = (
-            record_cell(route, keeper.trace) if cell.keep_traces == "only" else check_cell(route, watch=keeper.case)
+            record_cell(route, keeper.trace)
+            if cell.keep_traces == "only"
+            else check_cell(route, watch=keeper.case, inspected=keeper.inspected)
         )
         return to_record(planned, result, session.tokenizer, time.perf_counter() - started)
     except Exception as error:
@@ -53,7 +55,7 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "stage": result.explained.stage,
         "other_stages": list(result.explained.other_stages),
         "cause": result.cause,
-        "operator": None,
+        "operator": result.operator,
         "requests_read": result.read,
         "requests": [_request(one, tokenizer) for one in requests],
         "probes": [
@@ -89,7 +91,6 @@ def _request(result: RequestResult, tokenizer: Tokenizer) -> RequestRecord:
             "parameters": as_json(cause.parameters),
         },
         "sampler": None if request.sampler is None else asdict(request.sampler),
-        "operators": [],
         "extensions": {name: answer.data for name, answer in result.answers.items() if answer.data},
     }
     return cast(RequestRecord, fields | no_figures(request, tokenizer) | result.figures)

@@ -57,7 +57,7 @@ def check_request(runs: Runs, judged: Callable[[Trace], Case], pool: Pool, watch
         case.judgement.notes,
         tuple(case.judgement.evidence),
         min(differences, key=_order, default=None),
-        equal,
+        equal if case.judgement.evidence else None,
         explanation.stage,
         tuple(explanation.others),
         cause,

@@ -30,14 +30,20 @@ class RequestResult:
     answers: dict[str, Answer] = field(default_factory=dict)
     reason: Statement | None = None
     """The one in `said` that gives the verdict."""
+    operator: str | None = None
+    examined: bool = False
+    """It got the cell's closer look."""
     figures: dict[str, Any] = field(default_factory=dict)
     """The measurements, as fields of its record. Nothing is decided from them."""
+
+    def noting(self, note: Statement | None) -> "RequestResult":
+        return replace(self, notes=(*self.notes, note)) if note else self
 
     def after(self, failure: Exception) -> "RequestResult":
         """Drift that was found stands whatever failed afterwards. Anything less is an error."""
         reason = scrubbed(describe(failure))
         if self.verdict == "drift":
-            return replace(self, notes=(*self.notes, state("failed.later", error=reason)))
+            return self.noting(state("failed.later", error=reason))
         return replace(self, verdict="error", said=(state("text", text=reason),), notes=(), reason=None)
 
 
@@ -61,7 +67,8 @@ class CellResult:
     @property
     def leader(self) -> RequestResult:
         """The request that sets the cell's verdict."""
-        return self.requests[0] if self.worst_first else min(self.requests, key=urgency)
+        first = self.requests[0] if self.worst_first else min(self.requests, key=urgency)
+        return next((one for one in self.requests if one.examined and urgency(one)[0] <= urgency(first)[0]), first)
 
     @property
     def explained(self) -> RequestResult:
@@ -72,6 +79,10 @@ class CellResult:
     def cause(self) -> str | None:
         names = [one.cause.name for one in sorted(self.requests, key=urgency) if one.cause]
         return min(names, key=lambda name: name == "unexplained", default=None)
+
+    @property
+    def operator(self) -> str | None:
+        return next((one.operator for one in self.requests if one.operator), None)
 
     @property
     def said(self) -> list[Statement]:

@@ -24,8 +24,11 @@ driftmatrix: is it rounding or a bug, and where?
   driftmatrix check-model MODEL              can the dense graph serve this model?
   driftmatrix kv FILE... [key=value ...]     audit KV files made elsewhere
   driftmatrix traces FILE... [key=value ...] audit runs recorded elsewhere: trace files and logs
+  driftmatrix repro DIR [CELL] [key=value ...]
+                                             shrink a failing cell, and write a reproducer to out
+                                             (also takes reruns=)
   driftmatrix selftest [key=value ...]       plant faults, and report how many the audit finds
-                                             (also takes healthy=, faults=, kinds=, seed=)
+                                             (also takes plant=, healthy=, faults=, kinds=, seed=)
 
 MATRIX is a YAML file, or one of: {matrices}.
 engine=FILE.py:NAME makes your own engine the route under test, and server=NAME server.url=URL a server.
@@ -141,12 +144,19 @@ def _selftest(words: Sequence[str]) -> int:
     return selftest(words)
 
 
+def _repro(words: Sequence[str]) -> int:
+    from driftmatrix.cli.repro import repro
+
+    return repro(words)
+
+
 COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "plan": _plan,
     "audit": _audit,
     "check-model": _check_model,
     "kv": partial(_files, "kv", {}),
     "traces": partial(_files, "traces", {"recorded": [True]}),
+    "repro": _repro,
     "selftest": _selftest,
 }
 

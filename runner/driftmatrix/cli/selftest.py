@@ -21,6 +21,8 @@ from driftmatrix.plan.kinds import choice, several, whole
 from driftmatrix.records import store
 from driftmatrix.records.provenance import scrubbed
 from driftmatrix.selftest.faults import KINDS
+from driftmatrix.selftest.operators import score
+from driftmatrix.selftest.operators.running import run_operator_trials
 from driftmatrix.selftest.running import run_trials
 from driftmatrix.selftest.score import passed, report
 from driftmatrix.selftest.trials import design
@@ -29,6 +31,7 @@ from driftmatrix.sweep.folder import default_folder, holding
 from driftmatrix.verdict import FAILS, HOLDS, UNCHECKED
 
 _OWN = {
+    "plant": Key(choice(("causes", "operators")), "causes", "faults of the known causes, or faults inside modules"),
     "healthy": Key(whole(0), 24, "healthy requests"),
     "faults": Key(whole(0), 19, "faulty requests"),
     "seed": Key(whole(0, 2**32), 0, "draws places, strengths and variations"),
@@ -61,7 +64,9 @@ def selftest(words: Sequence[str]) -> int:
         if len(values) > 1:
             raise InputError(f"{key} has several values, and selftest takes one. A list goes in brackets.")
     given = {**{key: [value] for key, value in _DEFAULTS.items()}, **invocation.shell}
-    healthy, faults, seed, kinds = (given.pop(key)[0] for key in _OWN)
+    plant, healthy, faults, seed, kinds = (given.pop(key)[0] for key in _OWN)
+    if plant == "operators" and "kinds" in invocation.shell:
+        raise InputError("kinds lists causes, and has no effect with plant=operators. Remove one of the two.")
     if not healthy + faults:
         raise InputError("healthy=0 and faults=0 leave nothing to run. Raise one.")
     if given["prompts"][0] in ("plain", "holdout"):
@@ -76,16 +81,20 @@ def selftest(words: Sequence[str]) -> int:
         if store.record_paths(out):
             raise InputError(f"out={out} already holds a run, and a self-test does not resume. Choose another folder.")
         session = Session.of(locate(cell.model, cell.model_revision), out, settings.reuse_mb)
+        command = scrubbed(shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith("out="))]))
         try:
-            drawn = design(cell, session, healthy, faults, kinds, seed)
-            command = shlex.join(["driftmatrix", "selftest", *(word for word in words if not word.startswith("out="))])
-            results = list(run_trials(drawn.trials, session, scrubbed(command)))
+            if plant == "operators":
+                outcomes = list(run_operator_trials(cell, session, healthy, faults, seed, command))
+                text, right = score.report(outcomes), not any(map(score.is_wrong, outcomes))
+            else:
+                drawn = design(cell, session, healthy, faults, kinds, seed)
+                results = list(run_trials(drawn.trials, session, command))
+                text, right = report(results, cell.precision, drawn.impossible), passed(results)
         except RouteError as error:
             tell(f"driftmatrix: {error}")
             return UNCHECKED
-        text = report(results, cell.precision, drawn.impossible)
         show(text)
         store.write_text(out / "selftest.txt", text)
         write_audit(load_audit([out]), out)
     tell(f"Every run's evidence is in {out / 'audit.html'}.")
-    return HOLDS if passed(results) else FAILS
+    return HOLDS if right else FAILS

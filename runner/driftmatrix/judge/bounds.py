@@ -1,6 +1,6 @@
 """How many times the floor a healthy route may be."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 RatioName = Literal["logits", "position", "choice", "layer", "slot"]
 
@@ -13,6 +13,23 @@ BOUNDS: dict[RatioName, float] = {
     "layer": 3.0,  # 2.4; 2.9
     "slot": 6.0,  # 5.1; 3.2
 }
+
+MODULE_BOUNDS = {"linear": (2.0, 4.0), "other": (3.0, 8.0)}
+"""For one module on live's own inputs: at a typical token, and at any one token."""
+
+
+class _Projection(NamedTuple):
+    from_ratio: float = 0.25
+    """Under the bounds, faults are tried only where the error of the logits is over this many times the floor."""
+    fall: float = 1.5
+    """The factor by which a fault must cut live's error."""
+    again: float = 1.2
+    """The same on the cell's other requests, to which it was not fitted."""
+    decisive: float = 4.0
+    """A fault that cuts it this far ends the search."""
+
+
+PROJECTION = _Projection()
 
 ENOUGH = 16
 """Positions with logits that are always enough for a verdict. With fewer, the whole interval must be within bounds."""

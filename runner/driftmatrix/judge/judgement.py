@@ -115,6 +115,8 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
     if prompt_change(request, live):
         return Judgement("drift", state("other_prompt"), evidence, yardstick)
     if live.tokens is None or yardstick is None:
+        if live.text is None:
+            return Judgement("inconclusive", state("no_output"), [])
         if request.sampler:
             return Judgement("inconclusive", state("choices.text"), evidence)
         if live.text and live.text == reference.text:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from driftmatrix.kv.lanes import Store
 from driftmatrix.models.model import Model, OwnCache
 
-_EPSILONS = ("variance_epsilon", "eps")
+EPSILONS = ("variance_epsilon", "eps")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Alteration:
     """Norms left out: `q_norm`, `k_norm`."""
     visible: Callable[[Tensor, Tensor], Tensor] | None = None
     """Query and key columns to whether the one sees the other, in place of the model's mask."""
+    stored: Callable[[Tensor], Tensor] | None = None
+    """K or V, to what the cache makes of it and attention then reads."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def rope_of(model: Model) -> Rope | None:
 
 def _norms(model: Model) -> list[tuple[nn.Module, str]]:
     parts = (part for part in model.module.modules() if "Norm" in type(part).__name__)
-    return [(part, name) for part in parts for name in _EPSILONS if isinstance(getattr(part, name, None), float)]
+    return [(part, name) for part in parts for name in EPSILONS if isinstance(getattr(part, name, None), float)]
 
 
 def epsilon_of(model: Model) -> float | None:
@@ -68,6 +70,19 @@ def has_qk_norm(model: Model) -> bool:
 def window_of(model: Model) -> int | None:
     window = getattr(model.config, "sliding_window", None)
     return window if isinstance(window, int) and window > 0 else None
+
+
+@dataclass(frozen=True)
+class _Storing:
+    cache: Store
+    stored: Callable[[Tensor], Tensor]
+
+    @property
+    def past(self) -> int:
+        return self.cache.past
+
+    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cache.update(layer, self.stored(key), self.stored(value))
 
 
 class Altered(Model):
@@ -93,7 +108,9 @@ class Altered(Model):
             seen = change.visible(columns[cache.past :, None], columns[None, :]).expand(1, 1, ids.shape[1], -1)
             mask = torch.zeros(seen.shape, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
         with self._applied():
-            return self._model.forward(ids, cache, positions, mask, keep)
+            return self._model.forward(
+                ids, _Storing(cache, change.stored) if change.stored else cache, positions, mask, keep
+            )
 
     @contextmanager
     def _applied(self) -> Iterator[None]:

@@ -1,5 +1,8 @@
 """A model with another attention kernel: one of transformers' own, or the one that live routes decode with."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch.nn.functional as F
@@ -7,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from driftmatrix.models.model import Model
 
@@ -54,3 +58,17 @@ def live_twin(model: Model, kernel: str | None = None) -> Model:
     if module.config._attn_implementation == "sdpa" and module._supports_attention_backend:
         module.config._attn_implementation = "driftmatrix_sdpa"
     return Model(module, model.dtype)
+
+
+@contextmanager
+def around_attention(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls `wrapper(kernel, module, query, key, value, mask, ...)` in place of each attention kernel.
+
+    A few older models compute attention themselves, and are not reached.
+    """
+    find = ALL_ATTENTION_FUNCTIONS.get_interface
+    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args, **named: partial(wrapper, find(*args, **named))
+    try:
+        yield
+    finally:
+        ALL_ATTENTION_FUNCTIONS.get_interface = find

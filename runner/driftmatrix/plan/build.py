@@ -62,7 +62,7 @@ def _resolved(given: Point, count_prompts: Callable[[str], int]) -> Iterator[Poi
         ("prefill.precision", "precision"),
     ):
         values[key] = values[key] or values[leader]
-    values["probes"] = values["probes"] or ()
+    values["probes"], values["activations"] = values["probes"] or (), values["activations"] or False
     if values["prompts"].lower() in PROMPT_SETS:
         values["prompts"] = values["prompts"].lower()
     available = count_prompts(values["prompts"])

@@ -112,6 +112,16 @@ class Cell:
     probe_prefix: tuple[int, ...] | None = key(
         optional(several(whole(0))), None, "output ids for `forced_prefix` to force", dotted=True
     )
+    activations: bool | Literal["auto"] = key(
+        optional(FLAG, "auto"),
+        "auto",
+        "when to ask live for one request's [activations](operators.md), and judge its modules: `auto` (if the cell "
+        "drifts), `true` or `false`",
+        later=True,
+    )
+    activation_map: str | None = key(
+        optional(TEXT), None, "a file that says which modules they are the outputs of", later=True, dotted=True
+    )
     keep_kv: bool = key(FLAG, False, "save live's KV files in `kv/` under `out`")
     keep_traces: bool | Literal["only"] = key(
         optional(FLAG, "only"),

@@ -7,6 +7,7 @@ from driftmatrix.checkpoint.dense import dense_spec
 from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.checkpoint.shape import kv_shape, position_limit
 from driftmatrix.errors import InputError
+from driftmatrix.plan.activation_map import read_activation_map
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import GRAPH_PRODUCERS
 
@@ -39,6 +40,8 @@ def check_cell(cell: Cell, checkpoint: Checkpoint) -> None:
             raise InputError(
                 f"{key} has no effect with prefill={cell.prefill.name}. Add prefill={producer}, or remove it."
             )
+    if cell.activation_map:
+        read_activation_map(cell.activation_map, 1)
     if cell.probe_prefix and max(cell.probe_prefix) >= (vocab := kv_shape(checkpoint).vocab):
         raise InputError(f"probe.prefix holds {max(cell.probe_prefix)}, but ids end at {vocab - 1}. Correct it.")
 

@@ -30,7 +30,7 @@ class Node:
         return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
 
 
-def read_yaml(path: Path) -> Node:
+def read_yaml(path: Path, keep_case: bool = False) -> Node:
     text = read_text(path, MAX_BYTES)
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
@@ -41,7 +41,7 @@ def read_yaml(path: Path) -> Node:
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         raise InputError(f"{where}: not valid YAML: {problem}. Check brackets, and indent with spaces.") from None
-    return _Walk(path).node(root, 0) if root else Node(None, 1)
+    return _Walk(path, keep_case).node(root, 0) if root else Node(None, 1)
 
 
 def _keeps_case(name: str, within: str) -> bool:
@@ -59,8 +59,8 @@ def _check_depth(path: Path, events: Any) -> None:
 
 
 class _Walk:
-    def __init__(self, path: Path) -> None:
-        self.path, self.count = path, 0
+    def __init__(self, path: Path, keep_case: bool) -> None:
+        self.path, self.keep_case, self.count = path, keep_case, 0
 
     def refuse(self, node: yaml.Node, problem: str) -> InputError:
         return InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
@@ -89,7 +89,7 @@ class _Walk:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.refuse(key, "a key must be a plain word.")
             name, child = key.value.strip().lower(), self.node(value, depth + 1, key.value.strip().lower())
-            name = key.value.strip() if _keeps_case(name, within) else name
+            name = key.value.strip() if self.keep_case or _keeps_case(name, within) else name
             if name in own:
                 raise self.refuse(key, f"{name} is given twice (also on line {own[name].line}). Keep one.")
             if name != "<<":

@@ -112,10 +112,41 @@ class Cause(TypedDict):
 class Operator(TypedDict):
     """A module whose output is wrong on live's own inputs."""
 
-    path: str  # as transformers names it, such as `model.layers.11.mlp`
+    path: str  # as transformers names it, such as `model.layers.11.mlp`; empty for the model as a whole
     ratio: float | None
     detail: str
     parameters: Parameters
+
+
+class Match(TypedDict):
+    """Where one of live's tensors was found to belong. `{n}` stands for a layer's number."""
+
+    name: str  # live's own
+    site: str  # a module's path, alone for its output or with a port such as `:input`
+    by: dict[str, int]  # how many tensors were placed by `map`, `name`, `value`, `pattern` or `effect`
+
+
+class Unmatched(TypedDict):
+    name: str
+    count: int
+    reason: str
+
+
+class ModuleReading(TypedDict):
+    role: int  # an index into `roles`
+    layer: int | None  # null outside the layers
+    ratio: float | None  # over the local floor: at a typical wrong token, or if there is none, at a typical token
+    wrong: bool
+
+
+class Modules(TypedDict):
+    """Each tensor that live showed inside the model, judged on live's own inputs."""
+
+    layers: int
+    roles: list[str]  # the sites' names, with `{n}` for the layer
+    readings: list[ModuleReading]
+    matched: list[Match]
+    unmatched: list[Unmatched]
 
 
 class RequestRecord(TypedDict):
@@ -152,6 +183,7 @@ class RequestRecord(TypedDict):
     sampler: Parameters | None  # null for greedy decoding
     trace_files: list[str]  # relative to the run's folder
     operators: list[Operator]
+    modules: Modules | None  # null unless this request's activations were judged
     extensions: Extensions
 
 

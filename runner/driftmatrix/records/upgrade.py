@@ -48,6 +48,7 @@ def _request_from_1(request: Stored) -> Stored:
         "sampler": None,
         "trace_files": [],
         "operators": [],
+        "modules": None,
         "extensions": {},
     }
 

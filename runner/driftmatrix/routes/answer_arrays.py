@@ -46,18 +46,15 @@ class AnswerReader:
         logits = None if answer.get("logits") is None else self._logits(answer["logits"], (len(tokens),))
         kv = None if answer.get("kv") is None else self._kv(answer["kv"], prompt, prompt + len(tokens) - 1)
         own = kv and span(kv, 0, prompt)
-        activations = answer.get("activations") or {}
-        if not isinstance(activations, Mapping):
-            raise wrong("activations", "a dict from name to array", activations)
         return Trace(
             tokens,
             logits,
             logprobs_in(answer, tokens, self.shape.vocab),
             kv=own,
             decoded_kv=span(kv, prompt, None) if kv and token_count(kv) > prompt else None,
-            activations=activations,
+            activations=_activations(answer.get("activations")),
             produced=Prefilled(own, None if logits is None else logits[0]) if own else None,
-            unread=(*(str(name) for name in answer if name not in FIELDS), *["activations"] * bool(activations)),
+            unread=tuple(str(name) for name in answer if name not in FIELDS),
         )
 
     def prefilled(self, answer: Any, prompt: int) -> Prefilled:
@@ -104,6 +101,25 @@ class AnswerReader:
         for _layer in checked:
             pass
         return checked
+
+
+def _activations(given: Any) -> Mapping[str, Tensor]:
+    """Those of a file stay there until they are needed."""
+    if given is not None and not isinstance(given, Mapping):
+        raise wrong("activations", "a dict from name to array", _outline(given))
+    if given is not None and not isinstance(given, dict):
+        return given
+    tensors = {}
+    for name, array in (given or {}).items():
+        try:
+            tensors[str(name)] = _stacked(array) if _holds_floats(array) else torch.as_tensor(array)
+        except (TypeError, ValueError, RuntimeError):
+            raise wrong(f"the activation {name}", "one array, with a row for each token", _outline(array)) from None
+    return tensors
+
+
+def _holds_floats(given: Any) -> bool:
+    return any(map(_holds_floats, given)) if isinstance(given, list) else not isinstance(given, int)
 
 
 def _outline(given: Any) -> Any:

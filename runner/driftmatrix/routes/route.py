@@ -15,7 +15,7 @@ from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Prefilled, Request, Trace
 
-Ability = Literal["rerun", "prefill", "resume", "vary", "warm", "second", "lanes", "replay", "stream"]
+Ability = Literal["rerun", "prefill", "resume", "vary", "warm", "second", "lanes", "replay", "stream", "observe"]
 """`rerun`: `serve` really runs the requests again. Each other one names the methods under it in `Route`."""
 
 Answers = Iterator[tuple[Request, Trace]]
@@ -126,6 +126,12 @@ class Route:
     # replay: live made only the cache, and the tokens are the reference's from it
     def from_offset(self, offset: int) -> "Route":
         """The same replay, for a cache whose first token has this position."""
+        raise NotImplementedError
+
+    # observe
+
+    def observed(self, request: Request) -> Trace:
+        """The request alone, with its activations."""
         raise NotImplementedError
 
     # stream

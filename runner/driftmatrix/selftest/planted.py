@@ -45,6 +45,10 @@ class _Producer:
     def precision(self) -> str:
         return self.inner.precision
 
+    @property
+    def module(self) -> object:
+        return getattr(self.inner, "module", None)
+
     def prefill(self, prompts: Sequence[Sequence[int]]) -> list[Prefilled]:
         results, edit = self.inner.prefill([self.fault.ids(ids) for ids in prompts]), self.fault.cache
         return [replace(result, kv=list(edit(result.kv, self.inner))) for result in results] if edit else results

@@ -20,6 +20,7 @@ from driftmatrix.selftest.planted import PlantedRoute
 from driftmatrix.selftest.rivals import RIVALS
 from driftmatrix.selftest.trials import Trial, in_fp32
 from driftmatrix.session import Session
+from driftmatrix.trace import Request
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,28 @@ class Result:
 
 
 def run_trials(trials: list[Trial], session: Session, command: str) -> Iterator[Result]:
-    out = session.out
-    planned = [_planned(number, trial) for number, trial in enumerate(trials)]
-    store.write_plan(
-        out, {"schema_version": VERSION, "name": "selftest", "gate": "noise", "cells": planned, "reused": []}
-    )
+    planned = write_plan(trials, session.out)
     for number, trial in enumerate(tqdm(trials, desc="selftest", unit="run", smoothing=0)):
-        for record, case in _audited(planned[number], trial, session, out, command):
+        for record, case in audited(planned[number], _route(trial, session), trial.requests, command):
             alarms = {name: rule(case.live, case.expected) for name, rule in RIVALS.items()}
             result = Result(trial.kind, trial.fault.label, record, alarms)
             if trial.kind and record["verdict"] != "drift" and trial.cell.precision != "fp32":
                 wider = in_fp32(trial)
-                ((retry, again),) = _audited(_planned(number, wider), wider, session, out, command)
+                ((retry, again),) = audited(_planned(number, wider), _route(wider, session), wider.requests, command)
                 result = replace(result, retry=retry, under_floor=_under_floor(again, case))
             yield result
+
+
+def write_plan(trials: list[Trial], out: Path) -> list[PlannedCell]:
+    planned = [_planned(number, trial) for number, trial in enumerate(trials)]
+    store.write_plan(
+        out, {"schema_version": VERSION, "name": "selftest", "gate": "noise", "cells": planned, "reused": []}
+    )
+    return planned
+
+
+def _route(trial: Trial, session: Session) -> PlantedRoute:
+    return PlantedRoute(trial.cell, session, trial.fault)
 
 
 def _planned(number: int, trial: Trial) -> PlannedCell:
@@ -62,17 +71,16 @@ def _planned(number: int, trial: Trial) -> PlannedCell:
     return {"id": digest([number, values]), "fingerprint": "", "cell": values}
 
 
-def _audited(
-    planned: PlannedCell, trial: Trial, session: Session, out: Path, command: str
+def audited(
+    planned: PlannedCell, route: PlantedRoute, requests: list[Request], command: str
 ) -> list[tuple[RequestRecord, Case]]:
     cases: list[Case] = []
-    route = PlantedRoute(trial.cell, session, trial.fault)
     started = time.perf_counter()
-    result = check_cell(route, trial.requests, cases.append)
-    record = to_record(planned, result, session.tokenizer, time.perf_counter() - started)
-    store.write_record(out, {**record, "rerun": command})
-    if len(cases) < len(trial.requests):
-        raise RouteError(f"the run with {trial.fault.label} failed: {record['finding']}")
+    result = check_cell(route, requests, cases.append)
+    record = to_record(planned, result, route.session.tokenizer, time.perf_counter() - started)
+    store.write_record(route.session.out, {**record, "rerun": command})
+    if len(cases) < len(requests):
+        raise RouteError(f"the run with {route.fault.label} failed: {record['finding']}")
     return list(zip(record["requests"], cases, strict=True))
 
 

@@ -4,10 +4,13 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from driftmatrix.records.types import RequestRecord
 from driftmatrix.selftest.rivals import RIVALS
 from driftmatrix.selftest.running import Result
+
+Run = TypeVar("Run")
 
 
 def wilson(hits: int, total: int) -> tuple[float, float]:
@@ -17,7 +20,7 @@ def wilson(hits: int, total: int) -> tuple[float, float]:
     return max(0.0, (centre - half) / (1 + z**2 / total)), min(1.0, (centre + half) / (1 + z**2 / total))
 
 
-def _rate(results: Sequence[Result], holds: Callable[[Result], bool]) -> str:
+def rate(results: Sequence[Run], holds: Callable[[Run], bool]) -> str:
     if not results:
         return "-"
     hits = sum(map(holds, results))
@@ -65,31 +68,31 @@ def report(results: Sequence[Result], precision: str, impossible: Sequence[str])
     rules: dict[str, Callable[[Result], bool]] = {f"driftmatrix, {precision}": lambda r: r.record["verdict"] == "drift"}
     rules |= {name: lambda r, name=name: r.alarms[name] for name in RIVALS}
     lines += [f"{'rule':<24}{'faults found (95 % interval)':<36}false alarms (95 % interval)"]
-    lines += [f"{name:<24}{_rate(faults, rule):<36}{_rate(healthy, rule)}" for name, rule in rules.items()]
+    lines += [f"{name:<24}{rate(faults, rule):<36}{rate(healthy, rule)}" for name, rule in rules.items()]
     lines += [
         "",
-        f"{'found, with FP32 retry':<24}{_rate(faults, lambda r: _last(r)['verdict'] == 'drift')}",
-        f"{'named, with FP32 retry':<24}{_rate(faults, lambda r: _cause(_last(r)) == r.kind)}",
-        f"{'misnamed':<24}{_rate(faults, _misnamed)}",
-        f"{'healthy, inconclusive':<24}{_rate(healthy, lambda r: r.record['verdict'] == 'inconclusive')}",
+        f"{'found, with FP32 retry':<24}{rate(faults, lambda r: _last(r)['verdict'] == 'drift')}",
+        f"{'named, with FP32 retry':<24}{rate(faults, lambda r: _cause(_last(r)) == r.kind)}",
+        f"{'misnamed':<24}{rate(faults, _misnamed)}",
+        f"{'healthy, inconclusive':<24}{rate(healthy, lambda r: r.record['verdict'] == 'inconclusive')}",
     ]
     lines += ["", "The intervals hold for these prompts and these kinds of fault, which driftmatrix has causes for."]
     if healthy:
         counts = Counter(result.label.removeprefix("healthy: ") for result in healthy)
-        lines += _wrapped("Healthy runs: " + ", ".join(f"{name} ({count})" for name, count in counts.items()) + ".")
+        lines += wrapped("Healthy runs: " + ", ".join(f"{name} ({count})" for name, count in counts.items()) + ".")
     if impossible:
-        lines += _wrapped(f"Not planted, as this model cannot have them: {', '.join(impossible)}.")
+        lines += wrapped(f"Not planted, as this model cannot have them: {', '.join(impossible)}.")
     for result in filter(_wrong, results):
-        lines += _wrapped(f"WRONG: {result.label} came out as {_last(result)['verdict']}. {_last(result)['finding']}")
+        lines += wrapped(f"WRONG: {result.label} came out as {_last(result)['verdict']}. {_last(result)['finding']}")
     return "\n".join(lines) + "\n"
 
 
 def _examples(faults: Sequence[Result]) -> list[str]:
     lines = []
     for result in faults[:3] if len(faults) <= 3 else faults[:1]:
-        lines += _wrapped(f"Planted: {result.label}")
-        lines += _wrapped(f"Audit:   {result.record['verdict']}. {result.record['finding']}")
-        lines += _wrapped(f"In FP32: {result.retry['verdict']}. {result.retry['finding']}") if result.retry else []
+        lines += wrapped(f"Planted: {result.label}")
+        lines += wrapped(f"Audit:   {result.record['verdict']}. {result.record['finding']}")
+        lines += wrapped(f"In FP32: {result.retry['verdict']}. {result.retry['finding']}") if result.retry else []
         lines.append("")
     return lines
 
@@ -108,5 +111,5 @@ def _by_kind(faults: Sequence[Result]) -> list[str]:
     return [*lines, ""]
 
 
-def _wrapped(text: str) -> list[str]:
+def wrapped(text: str) -> list[str]:
     return textwrap.wrap(text, 100, subsequent_indent=" " * 9)

@@ -35,10 +35,7 @@ class Design:
 def design(cell: Cell, session: Session, healthy: int, faults: int, kinds: Sequence[str], seed: int) -> Design:
     """`cell.requests` prompts take turns. Every kind comes up equally often."""
     rng, weights = random.Random(seed), session.weights
-    prompts = make_requests(cell, session.tokenizer, weights.shape.vocab)
-    if len(prompts) < 2 or min(len(request.ids) for request in prompts) < 16:
-        raise InputError("selftest needs two prompts of 16 tokens or more. Raise input and requests.")
-    rng.shuffle(prompts)
+    prompts, cell = shuffled_prompts(cell, session, rng), cell.but(activations=False)
     model = weights.reference(cell.precision, cell.reference_device)
     bos = getattr(model.config, "bos_token_id", None)
     traits = (bos if isinstance(bos, int) else 0, model.module, model.takes_positions)
@@ -62,17 +59,30 @@ def design(cell: Cell, session: Session, healthy: int, faults: int, kinds: Seque
     return Design(trials, [kind for kind in kinds if kind not in possible])
 
 
+def shuffled_prompts(cell: Cell, session: Session, rng: random.Random) -> list[Request]:
+    prompts = make_requests(cell, session.tokenizer, session.weights.shape.vocab)
+    if len(prompts) < 2 or min(len(request.ids) for request in prompts) < 16:
+        raise InputError("selftest needs two prompts of 16 tokens or more. Raise input and requests.")
+    rng.shuffle(prompts)
+    return prompts
+
+
+def has_dense_graph(session: Session) -> bool:
+    try:
+        dense_spec(session.weights.checkpoint)
+    except InputError:
+        return False
+    return True
+
+
 def _width(rng: random.Random, tokens: int) -> int:
     return rng.randint(max(2, tokens // 4), tokens - 1)
 
 
 def _healthy(cell: Cell, session: Session, prompts: list[Request], count: int, rng: random.Random) -> Iterator[Trial]:
     variations = ["pieces", "padding", "batch", "eager attention", "an FP32 producer"]
-    try:
-        dense_spec(session.weights.checkpoint)
+    if has_dense_graph(session):
         variations += ["the graph", *(["OpenVINO"] if all(map(find_spec, ("openvino", "onnx", "onnxscript"))) else [])]
-    except InputError:
-        pass
     drawn: list[Trial] = []
     for variation in cycle(variations):
         left = count - sum(len(trial.requests) for trial in drawn)

@@ -28,7 +28,7 @@ def fingerprints(cells: Sequence[Cell]) -> list[str]:
     engines = cache(lambda engine: [_contents(path, True) for path in _engine_files(engine)] + _installed(engine))
 
     def of(cell: Cell) -> str:
-        named = (cell.file, cell.kv.ids, cell.kv.blocks, *(cell.prefill.command or ()))
+        named = (cell.file, cell.kv.ids, cell.kv.blocks, cell.activation_map, *(cell.prefill.command or ()))
         read = [contents(local(name), name == cell.file) for name in named if isinstance(name, str)]
         prompts = contents(prompt_path(cell.prompts), False)
         run = programs(cell.prefill.command or (), cell.prefill.backend)

@@ -55,7 +55,9 @@ class Trace:
     decoded_kv: KV | None = None
     """The positions that the decoder wrote: one for each step after the first."""
     activations: Mapping[str, Tensor] = field(default_factory=dict)
-    """Outputs of modules by name, each `[tokens, ...]`. They are saved with the trace, and not judged."""
+    """Tensors from inside the model, under transformers' names or live's own, and in live's own layout."""
+    cut: int = 0
+    """Steps that were cut from the end of the output, and that `activations` still has."""
     produced: Prefilled | None = None
     readback: Readback | None = None
     prompt_ids: tuple[int, ...] | None = None
@@ -79,6 +81,7 @@ class Trace:
             tokens=self.tokens[:steps],
             logits=None if self.logits is None else self.logits[:steps],
             top=self.top and self.top[:steps],
+            cut=self.cut + len(self.tokens) - steps,
             decoded_kv=span(self.decoded_kv, 0, steps - 1) if self.decoded_kv and steps > 1 else None,
             seconds=prefill + (self.seconds - prefill) * (steps - 1) / (len(self.tokens) - 1),
         )

@@ -18,7 +18,7 @@ def check_trace(trace: Trace, request: Request, shape: Shape) -> None:
 
 def _faults(trace: Trace, request: Request, shape: Shape) -> Iterator[str]:
     if trace.tokens is None:
-        if trace.text is None:
+        if trace.text is None and not trace.activations:
             yield "it has neither token ids nor text"
         if any(part is not None for part in (trace.logits, trace.top, trace.kv, trace.decoded_kv)):
             yield "it has logits, logprobs or a KV cache, but no token ids to say what they belong to"

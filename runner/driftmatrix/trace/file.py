@@ -42,7 +42,7 @@ def _padded(top: Sequence[Mapping[int, float]]) -> list[tuple[str, Tensor]]:
     return [("top_ids", pairs[..., 0].long()), ("top_logprobs", pairs[..., 1])]
 
 
-class _Activations(Mapping[str, Tensor]):
+class Activations(Mapping[str, Tensor]):
     """Each is read when it is asked for."""
 
     def __init__(self, file: SafetensorsFile) -> None:
@@ -73,4 +73,4 @@ def answer_in(file: SafetensorsFile, shape: Shape) -> dict[str, Any]:
         rows = zip(file.mapped("top_ids").tolist(), file.mapped("top_logprobs").tolist(), strict=True)
         answer["top_logprobs"] = [{i: logprob for i, logprob in zip(*row, strict=True) if i >= 0} for row in rows]
         del answer["top_ids"]
-    return answer | {"activations": _Activations(file)}
+    return answer | {"activations": Activations(file)}

@@ -4,6 +4,7 @@ text: "{{ text }}"
 failed.later: "After that was found, this failed: {{ error }}"
 failed.stage: "The search for the stage failed: {{ error }}"
 failed.roundings: "Other stock ways to compute the model could not be tried ({{ error }})."
+failed.closer: "The search for the faulty module or setting failed: {{ error }}"
 of_request: "{{ name }}: {{ said }}"
 
 # Places
@@ -35,13 +36,20 @@ near_bound: >-
   settle it.
 maybe_router: >-
   The error is {{ ratio }}, but most positions are at the floor. In a mixture of experts that decides nothing, as a
-  healthy router can flip. Other prompts{{ '' if in_fp32 else ', or running live itself in FP32,' }} would settle it.
+  healthy router can flip. The layers' activations (activations=true) would settle it{{ '' if in_fp32 else
+  ', and so would running live itself in FP32' }}.
 few_positions: Only {{ count }} output positions had logits or logprobs to compare. {{ enough }} would settle it.
 other_text: The text {{ 'is empty' if empty else 'differs' }}, and text alone cannot say why. Token ids would settle it.
 other_prompt: Live ran another prompt than was sent.
 not_finite: NaN or infinity {{ where }}.
 readback: "The decoder does not hold what the producer sent: {{ exact }}/{{ total }} tensors read back exactly."
 not_greedy: "Not greedy: at output {{ step }} live passed over its own best token."
+beneath: >-
+  The error is {{ ratio|times }} the floor, which alone would not be drift. But it has the pattern of a known fault, and
+  is {{ fall|number('.1f') }} times smaller once the reference has that fault too.
+no_output: >-
+  The file has no output, so only its activations can be judged. It passes once each of them is matched to a module, or
+  left out in activation.map.
 withheld: The error is no larger than rounding, but that is not enough for a pass.
 no_floor: >-
   {{ why }}, so nothing can pass against it.
@@ -264,6 +272,8 @@ kv_quantized: >-
   values lie on {% if grid %}{{ 'a' if grid[0] == 'U' else 'an' }} {{ grid }} grid with a scale for each {{ {
   'head': 'token and head'}.get(group, group) }}{{ ' values' if group is number else '' }}{% else %}a grid of at most 256
   values a head, as FP8 or INT8 with a fixed scale gives,{% endif %} in {{ tensors }}
+kv_quantized.logprobs: >-
+  the logprobs fit a KV cache in {{ grid }}{% if group %}, with a scale for each {{ group }} values{% endif %}
 layer_order: >-
   {% for layer, source in moved[:3] %}{{ '' if loop.first else ', ' }}layer {{ layer }} holds layer {{ source
   }}{% endfor %}{% if moved[3:] %}, and {{ moved[3:]|length }} more{% endif %}
@@ -282,12 +292,16 @@ mask.pads: "{{ pads }} pads on the left were visible"
 missing_slots: >-
   {{ 'NaN, as in memory that was never written,' if nan else 'zeros' }} in {{ tensors }},
   {{ heads|listed('head', head_count) }}, {{ positions|listed('position', position_count) }}
-norm_epsilon: the norms fit epsilon {{ epsilon|number('g') }}, the model has {{ model_epsilon|number('g') }}
+norm_epsilon: >-
+  the {{ 'norm fits' if one else 'norms fit' }} epsilon {{ epsilon|number('g') }}, the model has {{ model_epsilon|number('g') }}
 overflow: NaN or infinity first appears {{ where }}{{ ', and earlier layers are at the floor' if layer else '' }}
 overflow.head: the cache is at the floor, and NaN or infinity first appears after the last layer's K and V
 positions: >-
   {% for token in tokens[:3] %}token {{ token }} has position {{ positions[loop.index0] }}, {% endfor %}{{ '..., ' if
   tokens[3:] else '' }}counting on from there
+positions.decode: each output token is {{ shift|abs }} position{{ 's' if shift|abs > 1 else '' }} {{ 'ahead of' if shift > 0 else 'behind' }} its own
+positions.frozen: every output token has position {{ position }}
+positions.restart: the prompt's positions start again from 0 in each piece of {{ piece }} tokens
 positions.pads: token 0 has position {{ pads }}, as {{ pads }} pads on the left were counted and not masked
 prompt_ids: "the cache is of other ids: {{ edit }}"
 qk_norm: the norm of {{ skipped|map('first')|map('upper')|join(' and ') }} was left out
@@ -299,12 +313,12 @@ rope_pairing: >-
 rope_precision: >-
   RoPE's {{ rounded[:-1]|join(', ') }}{{ ' and ' if rounded[1:] else '' }}{{ rounded[-1] }} were rounded to {{ dtype }}
 rope_theta.table: >-
-  K fits the model's base without its RoPE scaling{{ ", without the model's attention factor" if no_gain else '' }}
+  {{ 'the logprobs fit' if logprobs else 'K fits' }} the model's base without its RoPE scaling{{ ", without the model's attention factor" if no_gain else '' }}
 rope_theta.base: >-
-  K fits base {{ base|number(',.0f') }}{{ ' without scaling' if unscaled else '' }}, the model has
+  {{ 'the logprobs fit RoPE' if logprobs else 'K fits' }} base {{ base|number(',.0f') }}{{ ' without scaling' if unscaled else '' }}, the model has
   {{ model_base|number(',.0f') }}{{ ", without the model's attention factor" if no_gain else '' }}
 rope_theta.scaling: >-
-  K fits linear RoPE scaling by {{ scaling|number('g') }}{{ ", without the model's attention factor" if no_gain else '' }}
+  {{ 'the logprobs fit' if logprobs else 'K fits' }} linear RoPE scaling by {{ scaling|number('g') }}{{ ", without the model's attention factor" if no_gain else '' }}
 setting: >-
   {{ {'repetition': 'repetition penalty', 'output_repetition': 'repetition penalty, on the output alone,',
   'presence': 'presence penalty', 'frequency': 'frequency penalty', 'temperature': 'temperature'}[name] }}
@@ -324,3 +338,88 @@ scale: >-
 token_shift: >-
   values sit {{ shift|abs }} {{ 'later' if shift > 0 else 'earlier' }} than they should at
   {{ positions|listed('position') }}{% if others %}, and {{ others }} more moved otherwise{% endif %}, in {{ tensors }}
+
+# Modules
+in_modules: >-
+  {% if output %}The output alone {{ 'is inconclusive' if verdict == 'inconclusive' else 'would pass' }}, but the
+  activations show a fault.{% endif %}
+within.modules: >-
+  {% if output %}With the reference made to choose live's experts, every module is within rounding, so the differences
+  come from near ties between experts.{% else %}The activations are within rounding. The file has no output, so nothing
+  after them was checked.{% endif %}
+tensor: >-
+  {% if port == 'logits' %}the logits{% else %}{{ 'its' if own else 'the' }} {{ 'choice of experts' if whole else {'': 'output', 'input': 'input', 'query': 'Q after RoPE', 'key': 'K in the cache',
+  'value': 'V in the cache', '1': 'second output', '2': 'third output'}.get(port, 'output ' ~ port) }}{{ '' if own
+  else ' of ' ~ path }}{% endif %}
+operator: >-
+  {% if suspects %}The fault is in {{ suspects[0] }}{% if suspects[2:] %} or a later module up to{% elif suspects[1:] %}
+  or{% endif %}{% if suspects[1:] %} {{ suspects[-1] }}{% endif %}{% else %}The fault is in {{ path }}{% endif %}{% if
+  layers[1:] %}, and in the same module of {{ layers|listed('layer', total) if layers|length == total else
+  layers[1:]|listed('layer') }}{% endif %}. Computed from live's own inputs, {% if ratio is none %}{{ tensor }} should be
+  finite, and has NaN or infinity{% else %}the error in {{ tensor }} is {{ ratio|times }} what rounding gives there{% endif
+  %}{{ ',' if ratio is not none else '' }} {{ extent }}.{% if followers %} {{ followers }} later tensor{{ 's are' if
+  followers > 1 else ' is' }} wrong too, perhaps only because of this.{% endif %}{% if explanation %} Cause
+  {{ explanation }}.{% endif %}{% if narrowing %} To narrow it down, also show {{ narrowing|join(', ') }}.{% endif %}
+operator.more: "{{ count }} more kinds of module are wrong too. The audit page lists them."
+operator.unexplained: no simple explanation fits the error in {{ path or 'the model' }}
+extent: >-
+  {% if positions %}at {{ positions|listed('position') }}{% elif only %}in the {{ 'prefill' if only == 'prefill' else
+  'decode steps' }} only{% else %}at every token{% endif %}{% if heads %}, in {{ heads|listed('head') }}{% endif %}{% if
+  channels %}, in {{ range(channels[0], channels[1] + 1)|listed('channel') }}{{ ', where live has zeros' if zero else ''
+  }}{% endif %}
+explained: >-
+  {{ name }}: {% if module %}in {{ module }}, {% endif %}{{ fit }}. With the same in the reference, the error is
+  {{ ratio|times }} what rounding gives{% for other in also %}. {{ other }}{% endfor %}
+explained.also: It fits as well that {% if path %}in {{ path }}, {% endif %}{{ fit }}
+activation: it applies {{ function }}, where the model has {{ own }}
+attention_scale: the attention scores are {{ factor|number('.4g') }} times what they should be
+soft_cap: >-
+  the {{ 'logits' if of == 'logits' else 'attention scores' }} have {% if cap %}a soft cap of {{ cap|number('.3g') }}{% else
+  %}no soft cap{% endif %}, where the model has {{ own|number('g') if own else 'none' }}
+head_mapping: >-
+  {{ {'modulo': 'query head h reads KV head h mod the number of KV heads, as if they were tiled and not repeated',
+  'first': 'every query head reads the first KV head', 'next': 'each query head reads the KV head after its own',
+  'previous': 'each query head reads the KV head before its own',
+  'reversed': 'the query heads read the KV heads in reverse order'}[rule] }}
+weight_transposed: the weight is transposed
+weight_permuted: >-
+  {% if order == 'adjacent' %}the weight's rows are ordered for a RoPE that pairs adjacent dimensions{% elif order %}the
+  weight's rows were moved from adjacent pairs into halves, though the checkpoint has halves already{% else %}{{ moved }}
+  of the weight's rows are out of place ({% for row in rows %}{{ '' if loop.first else ', ' }}row {{ row }} holds row
+  {{ sources[loop.index0] }}{% endfor %}){% endif %}
+weight_quantized: >-
+  the weight is quantized to {{ grid }}{% if group %}, with a scale for {{ {'row': 'each row', 'tensor':
+  'the whole matrix'}.get(group) or 'each ' ~ group ~ ' values' }}{% endif %}
+other_weight: >-
+  it has the weight of {% if name %}{{ name }}{% else %}the same module {{ step|abs }} layer{{ 's' if step|abs > 1 else ''
+  }} {{ 'later' if step > 0 else 'earlier' }}{% endif %}
+other_weight.swapped: "{{ names|join(' and ') }} have each other's weights"
+norm_offset: >-
+  {% if offset %}the norm's weight is too {{ 'large' if offset > 0 else 'small' }} by 1, as when conventions for
+  1 + weight are mixed{% else %}the norm's weight is all ones{% endif %}
+tied_head: the head has the embedding's weight, though the checkpoint has one of its own
+narrow_sums: >-
+  the sum is rounded to {{ dtype }} after every {% if block > 1 %}{{ block }} terms{% else %}term{% endif %}, and not
+  kept in FP32
+lost_shard: >-
+  {{ 'input' if inputs else 'output' }} channels {{ first }}-{{ last }} are missing, which is one shard of {{ shards }}
+missing_bias: the bias is left out
+output_scale: the output is {{ factor|number('.6g') }} times what it should be
+unmatched.mapped: activation.map leaves it out.
+unmatched.shape: Its shape {{ shape }} is not {{ tokens|join(' or ') }} tokens by the width of any module.
+unmatched.repeats: It repeats {{ site }}, which another tensor shows.
+unmatched.unlike: It is like no module's output, and putting it in one's place does not give the tensors after it.
+unmatched.contradicted: The tensors after it were not computed from it, so it is not that module's output.
+unmatched.decoded: It was computed from the faulty cache.
+note.modules: >-
+  {{ matched }} activation{{ ' was' if matched == 1 else 's were' }} matched to modules{% if guessed %},
+  {{ 'all' if guessed == matched else guessed }} by value or by the pattern of names{% endif %}{% if worst is not none and matched %}, and no module is over
+  its bound (at most {{ worst|times }} its rounding){% endif %}.{% if unmatched %} {{ unmatched }} {{ 'was' if unmatched ==
+  1 else 'were' }} not matched, and so not checked: {{ names[:3]|map('truncate', 60, true, '', 0)|join(', ')
+  }}{{ ', ...' if names[3:] else '' }}.{% endif %}
+note.one_request: Only the activations of {{ name }} were judged.
+note.no_activations: "{{ route|opening }} shows no activations here, so activations=true had no effect."
+note.many_activations: >-
+  Activations would name the faulty module, but would take {{ gib|number('.0f') }} GiB. Shrink the request with
+  `driftmatrix repro`, or ask for them with activations=true.
+note.not_again: Run alone to record its activations, the request did not drift, so no module could be named.

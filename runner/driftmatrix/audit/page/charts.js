@@ -97,3 +97,33 @@ function kvMaps(map, width) {
     heatScale(),
   ];
 }
+
+// Rows are kinds of module, in the order in which they run, and columns are layers.
+function moduleMap({ layers, rows, roles, squares }, width) {
+  const left = Math.min(0.45 * width, 12 + 6.2 * Math.max(...rows.map((row) => row.length)));
+  const [top, down] = [4, 15];
+  const across = Math.min(30, (width - left - 10) / layers);
+  const bottom = top + down * rows.length;
+  const fits = Math.floor((left - 8) / 5.6);
+  const size = (ratio) => (ratio === null ? "not finite" : `${figure(ratio)} times its rounding`);
+  const square = ([row, layer, ratio, wrong]) => {
+    const place = { x: left + (layer ?? 0) * across, y: top + row * down, width: across * (layer === null ? layers : 1), height: down };
+    return [
+      shape("rect", { class: "ground judged", ...place }),
+      shape("rect", { class: "heat", ...place, "fill-opacity": heat(ratio ?? Infinity) },
+        shape("title", {}, `${roles[row].replace("{n}", layer)}: ${size(ratio)}`)),
+      wrong && shape("circle", { class: "over", cx: place.x + place.width / 2, cy: place.y + down / 2, r: Math.min(3, across / 2.5) }),
+    ];
+  };
+  return [
+    shape(
+      "svg",
+      { id: "module-map", width, height: bottom + 36, role: "img", "aria-label": "Error by layer and module" },
+      squares.map(square),
+      rows.map((row, at) => label(left - 5, top + at * down + 11, row.length > fits ? `…${row.slice(1 - fits)}` : row, "end")),
+      ticks(layers - 1, (across * layers) / 24).map((layer) => label(left + (layer + 0.5) * across, bottom + 14, layer)),
+      label(left + (across * layers) / 2, bottom + 30, "layer"),
+    ),
+    heatScale(),
+  ];
+}

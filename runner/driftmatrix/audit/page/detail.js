@@ -28,11 +28,25 @@ function topFive(top) {
   return [el("h3", {}, top.title), el("p", {}, top.note), table([top.columns, ...rows])];
 }
 
+function moduleView({ picture, faults, matches, correction }, width) {
+  const folded = (title, ...content) => el("details", {}, el("summary", {}, title), content);
+  return [
+    picture.squares.length > 0 && [
+      el("h3", {}, "Error by layer and module"),
+      note("Each module is computed from live's own inputs, so its error is its own. A dot marks one that is wrong. Where there is no square, live showed nothing."),
+      moduleMap(picture, width),
+    ],
+    faults.length > 0 && folded(`All ${faults.length} faulty modules`, pairs(faults)),
+    matches.length > 0 && folded("How the activations were matched", table(matches), note(correction)),
+  ];
+}
+
 function requestView(request, cellFinding, width) {
-  const { steps, map } = request;
+  const { steps, map, modules } = request;
   return [
     request.finding !== cellFinding && el("p", {}, request.finding),
     pairs(request.facts),
+    modules && moduleView(modules, width),
     el("h3", {}, "Prompt ", el("span", { class: "quiet" }, request.prompt_size)),
     el("div", { class: "box passage", tabindex: 0 }, data(`passage-${request.passage}`)),
     el("h3", {}, "Outputs"),

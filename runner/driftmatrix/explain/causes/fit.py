@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+
+from torch import Tensor
 
 from driftmatrix.statement import Statement, state
 
@@ -58,3 +61,36 @@ def roundest(value: float, cost: Callable[[float], float]) -> float:
     best = cost(value)
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 7))
     return next((number for number in rounded if cost(number) <= 1.02 * best), value)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A positive number that a fault has another value of."""
+
+    own: float | None
+    """The model's value, if it has one."""
+    starts: tuple[float, ...]
+    power: float = 1.0
+    """The fault's effect is about linear in this power of the number. A power near 0 stands for its logarithm."""
+
+
+def fitted(residual: Callable[[float], Tensor], setting: Setting, before: float) -> float | None:
+    """The value whose `residual` is smallest, or None as soon as it is plain that none makes it smaller than `before`.
+
+    Each step goes to where the line through the two best residuals is shortest, so it takes only a few evaluations.
+    """
+    at, power = cache(residual), setting.power
+    tried = {value: float(at(value).norm()) for value in (*filter(None, [setting.own]), *setting.starts)}
+    for _ in range(8):
+        best, second = sorted(tried, key=tried.__getitem__)[:2]
+        change = at(best) - at(second)
+        share = float(at(best) @ change / (change @ change).clamp(min=1e-300))
+        expected = float((at(best) - share * change).norm())
+        if expected > 0.9 * before:
+            return None
+        factor = max(1 + share * ((second / best) ** power - 1), 1e-3) ** (1 / power)
+        value = best * min(max(factor, 1e-2), 1e2)
+        if value in tried or expected > 0.995 * tried[best]:
+            break
+        tried[value] = float(at(value).norm())
+    return roundest(min(tried, key=tried.__getitem__), lambda value: float(at(value).norm()))

@@ -24,4 +24,6 @@ def in_cache(span: Span) -> Fit | None:
     epsilon = roundest(minimise(cost, 1e-13, 1.0, 36), cost)
     if not differs(epsilon, own, 0.05):
         return None
-    return confirmed(span.rerun(Alteration(epsilon=epsilon)), "norm_epsilon", epsilon=epsilon, model_epsilon=own)
+    return confirmed(
+        span.rerun(Alteration(epsilon=epsilon)), "norm_epsilon", epsilon=epsilon, model_epsilon=own, one=False
+    )

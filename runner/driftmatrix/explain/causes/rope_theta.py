@@ -24,7 +24,7 @@ def in_cache(span: Span) -> Fit | None:
     for (kind, table, fitted), gain in product(_tables(span, rope), dict.fromkeys([rope.gain, 1.0])):
         left = try_angles(span, rope, lambda positions, table=table: positions[..., None] * table, gain)  # type: ignore[misc]
         if left is not None:
-            return confirmed(left, kind, **fitted, no_gain=gain != rope.gain)
+            return confirmed(left, kind, **fitted, no_gain=gain != rope.gain, logprobs=False)
     return None
 
 

@@ -25,6 +25,17 @@ from typing import Any
 import numpy as np
 
 
+def _loaded(name: str, path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+_recorder = _loaded("_driftmatrix_recorder", Path(__file__).parents[1] / "recorder.py")
+
+
 def send(channel: Connection, message: Any) -> None:
     arrays: list[Any] = []
     channel.send_bytes(json.dumps(_encoded(message, arrays)).encode())
@@ -56,7 +67,7 @@ def _encoded(node: Any, arrays: list[Any]) -> Any:
     if hasattr(node, "shape") and hasattr(node, "dtype"):
         if not len(node.shape):
             return _scalar(node)
-        array = _as_numpy(node)
+        array = _recorder.as_numpy(node)
     elif isinstance(node, list) and len(node) > 8 and all(type(item) is float for item in node):
         array = np.array(node)  # far faster than JSON for a row of logits
     elif isinstance(node, Iterable) and not isinstance(node, (str, bytes)):
@@ -70,19 +81,6 @@ def _encoded(node: Any, arrays: list[Any]) -> Any:
 def _scalar(node: Any) -> Any:
     value = node.item() if hasattr(node, "item") else node
     return value if isinstance(value, (bool, int, float, str)) else f"<{type(node).__name__}>"
-
-
-def _as_numpy(array: Any) -> Any:
-    """A copy on the host. NumPy has no BF16 or FP8, so such floats are widened, which loses nothing."""
-    if hasattr(array, "detach"):  # torch
-        array = array.detach().cpu()
-        array = (array.float() if array.is_floating_point() and array.element_size() < 4 else array).numpy()
-    elif type(array).__module__.startswith("mlx") and "bfloat" in str(array.dtype):
-        array = array.astype(sys.modules["mlx.core"].float32)
-    array = np.array(array)
-    if array.dtype.kind not in "biuf" or array.dtype.name.startswith("float8") or array.dtype.itemsize > 8:
-        array = array.astype(np.float64 if array.dtype.itemsize > 4 else np.float32)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 class _Host:
@@ -117,10 +115,30 @@ class _Host:
     def load(self, arguments: dict[str, Any]) -> dict[str, Any]:
         self._engine = self._class(**arguments)
         methods = [name for name in ("generate", "prefill", "resume") if callable(getattr(self._engine, name, None))]
-        return {"methods": methods, "python": sys.version.split()[0]}
+        observable = "generate" in methods and (self._can_be_asked() or _recorder.models_in(self._engine))
+        return {"methods": methods + ["observe"] * bool(observable), "python": sys.version.split()[0]}
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._engine, method)(*arguments)
+        if method == "observe":
+            return self._observe(*arguments)
+        unasked = {"activations": False} if method == "generate" and self._can_be_asked() else {}
+        return getattr(self._engine, method)(*arguments, **unasked)
+
+    def _can_be_asked(self) -> bool:
+        try:
+            return "activations" in inspect.signature(self._engine.generate).parameters
+        except ValueError:  # a compiled function may have no signature
+            return False
+
+    def _observe(self, prompts: list[list[int]], steps: int) -> Any:
+        """`generate` on one prompt, with the engine's own activations or else those of its modules."""
+        if self._can_be_asked():
+            return self._engine.generate(prompts, steps, activations=True)
+        recorder = _recorder.Recorder()
+        with recorder.watching(_recorder.models_in(self._engine)):
+            (answer,) = self._engine.generate(prompts, steps)
+        outputs = [int(token) for token in answer["output_ids"]]
+        return [{**answer, "activations": recorder.activations(prompts[0], outputs)}]
 
 
 def _imported(where: str) -> Any:
@@ -128,13 +146,7 @@ def _imported(where: str) -> Any:
         return importlib.import_module(where)
     path = Path(where).resolve()
     sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(
-        f"_engine_{path.stem}" if path.stem in sys.modules else path.stem, path
-    )
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return _loaded(f"_engine_{path.stem}" if path.stem in sys.modules else path.stem, path)
 
 
 def main(descriptor: int, source: str) -> None:

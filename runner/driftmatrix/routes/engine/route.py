@@ -20,7 +20,7 @@ from driftmatrix.routes.answer import wrong
 from driftmatrix.routes.answer_arrays import AnswerReader
 from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.routes.route import Ability, Answers, Route
-from driftmatrix.trace import Prefilled, Request
+from driftmatrix.trace import Prefilled, Request, Trace
 
 _SHAPING = ("width", "padding", "batch", "context", "block_size", "device")
 """Keys that are not tested unless the engine names them."""
@@ -30,7 +30,7 @@ _SHAPING = ("width", "padding", "batch", "context", "block_size", "device")
 class EngineRoute(Route):
     @property
     def abilities(self) -> frozenset[Ability]:
-        offered: tuple[Ability, ...] = ("prefill", "resume")
+        offered: tuple[Ability, ...] = ("prefill", "resume", "observe")
         return frozenset({"rerun", *(name for name in offered if name in self._methods)})
 
     @property
@@ -76,6 +76,10 @@ class EngineRoute(Route):
         for group in self._groups(requests):
             given = [[[side[:, :-1].float() for side in layer] for layer in next(caches).kv] for _ in group]
             yield from self._traces(group, "resume", given)
+
+    def observed(self, request: Request) -> Trace:
+        ((_, trace),) = self._traces([request], "observe")
+        return trace
 
     def _groups(self, requests: Sequence[Request]) -> Iterator[Sequence[Request]]:
         size = self.cell.concurrency

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
+import torch
+
 from driftmatrix.errors import InputError
 from driftmatrix.kv.direct import DirectLane
 from driftmatrix.kv.file import read_kv_file, write_kv_file
@@ -19,6 +21,7 @@ from driftmatrix.records.provenance import this_machine
 from driftmatrix.records.types import Provenance
 from driftmatrix.routes.paged.decoder import Admission, Decoder
 from driftmatrix.routes.paged.producers import Producer, check_producer, make_producer
+from driftmatrix.routes.recorder import Recorder
 from driftmatrix.routes.route import Ability, Answers, Route
 from driftmatrix.trace import Prefilled, Request, Trace
 
@@ -27,7 +30,7 @@ from driftmatrix.trace import Prefilled, Request, Trace
 class PagedRoute(Route):
     @property
     def abilities(self) -> frozenset[Ability]:
-        return frozenset({"rerun", "prefill", "resume", "vary", "lanes"})
+        return frozenset({"rerun", "prefill", "resume", "vary", "lanes", "observe"})
 
     @property
     def not_applied(self) -> tuple[str, ...]:
@@ -86,6 +89,14 @@ class PagedRoute(Route):
 
     def resume(self, requests: Sequence[Request], caches: Iterable[Prefilled]) -> Answers:
         return self.decoder(requests).run(map(Admission, requests, caches))
+
+    def observed(self, request: Request) -> Trace:
+        """A producer that is no torch module, or is compiled, shows nothing of the prefill."""
+        recorder, producer, decoder = Recorder(), self.producer(), self.decoder([request])
+        with recorder.watching(filter(None, [getattr(producer, "module", None), decoder.model.module])):
+            ((_, trace),) = decoder.run([Admission(request, producer.prefill([request.ids])[0])])
+        shown = recorder.activations(request.ids, trace.tokens or ())
+        return replace(trace, activations={name: torch.from_numpy(array) for name, array in shown.items()})
 
     def after_cancelled(self, request: Request, prefilled: Prefilled) -> Trace:
         # A longer prompt, so that stale values also lie in the slots that this request has yet to write.

@@ -1,8 +1,8 @@
 """The file that `driftmatrix traces` was given: a trace file, a log, or a cache alone."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from driftmatrix.errors import InputError, RouteError
@@ -17,7 +17,8 @@ from driftmatrix.routes.recorded.route import RecordedRoute
 from driftmatrix.routes.route import Answers, Route
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace.file import FORMAT, answer_in
+from driftmatrix.trace import Request, Trace
+from driftmatrix.trace.file import FORMAT, Activations, answer_in
 
 
 def open_traces(cell: Cell, session: Session) -> Route:
@@ -48,6 +49,12 @@ class _CacheAlone(KvFileRoute):
             self.path, self.session.weights.shape, self.cell.kv.model or self.cell.model, FORMAT
         )
 
+    def serve(self, requests: Sequence[Request]) -> Answers:
+        activations = Activations(SafetensorsFile(self.path))
+        for request, trace in super().serve(requests):
+            unread = tuple(name for name in trace.unread if name.partition(".")[2] not in set(activations))
+            yield request, replace(trace, activations=activations, unread=unread)
+
 
 @dataclass(frozen=True)
 class TraceFileRoute(RecordedRoute):
@@ -74,8 +81,17 @@ class TraceFileRoute(RecordedRoute):
         if "output_ids" not in answer and "logits" in answer and answer["logits"].shape[:-1].numel() == 1:
             answer["logits"] = answer["logits"].reshape(1, -1)  # a prefill's alone, whose choice is plain
             answer["output_ids"] = answer["logits"].float().argmax(-1)
+        if "output_ids" not in answer and answer["activations"]:
+            unread = tuple(name for name in answer if name != "activations")
+            yield (
+                self.request(self.path.name, prompt, 1, {}),
+                Trace(None, activations=answer["activations"], unread=unread),
+            )
+            return
         if "output_ids" not in answer or not answer["output_ids"].numel():
-            raise InputError(f"{self.path}: it holds nothing to judge. Add output_ids, or the prompt's KV cache.")
+            raise InputError(
+                f"{self.path}: it holds nothing to judge. Add output_ids, activations or the prompt's KV cache."
+            )
         stated: dict[str, object] = dict(file.metadata)
         for key in ("temperature", "top_k", "top_p"):
             with suppress(KeyError, ValueError):

@@ -30,6 +30,7 @@ class GraphProducer:
     width: int | None
     padding: str
     precision: str
+    module: object = None
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> list[Prefilled]:
         keys, values, valid = empty_past(self.spec, len(prompts), self.dtype)

@@ -10,6 +10,8 @@ from driftmatrix.trace import Prefilled
 
 
 class Producer(Protocol):
+    """One that runs a torch module may have it as `module`, so that its activations can be recorded."""
+
     @property
     def precision(self) -> str:
         """What it really computes in, as far as it can tell."""

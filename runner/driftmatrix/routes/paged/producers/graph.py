@@ -46,4 +46,4 @@ def make(cell: Cell, session: Session) -> GraphProducer:
                 raise
             raise RouteError(f"the {backend} back end failed: {compiler_message(error)}") from None
 
-    return GraphProducer(spec, run, dtype, cell.width, cell.padding, cell.prefill.precision)
+    return GraphProducer(spec, run, dtype, cell.width, cell.padding, cell.prefill.precision, None if backend else graph)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,10 @@ class TransformersProducer:
     width: int | None
     padding: str
     precision: str
+
+    @property
+    def module(self) -> Any:
+        return self.model.module
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> list[Prefilled]:
         columns = _Columns(len(prompts))

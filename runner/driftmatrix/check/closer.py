@@ -1,0 +1,121 @@
+"""The searches that cost too much for every request, and so are made once for a cell, on its worst."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from driftmatrix.check.result import RequestResult
+from driftmatrix.errors import InputError, describe
+from driftmatrix.explain.case import Case
+from driftmatrix.explain.causes.projection import project, worth_projecting
+from driftmatrix.explain.operators import Inspection, inspect, report, site_layout
+from driftmatrix.judge.judgement import same_trace
+from driftmatrix.records.provenance import scrubbed
+from driftmatrix.statement import Statement, state
+from driftmatrix.trace import Trace
+
+Inspected = Callable[[Case, Inspection], dict[str, object] | None]
+"""Called with the run whose modules were judged. It may return more fields for the request's record."""
+
+_OUTSIDE_THE_MODEL = ("sampling", "prompt_ids")
+_ONLY_STORED = ("missing_slots", "dtype_bits", "layer_order", "layout", "token_shift", "foreign_block", "kv_quantized")
+_MAYBE_STORED = ("scale", "head_order", "rope_pairing")
+_MOST_BYTES = 2**32
+"""Of one request's activations in FP32, beyond which they are asked for only on request."""
+
+
+def closer_look(
+    result: RequestResult, case: Case, others: Iterable[Case], judged: Callable[[Trace], Case], inspected: Inspected
+) -> RequestResult:
+    """A search that fails leaves a note, and the verdict as it was. But a bad `activation.map` is an error."""
+    try:
+        if _cause(result) in (None, "unexplained") and worth_projecting(case):
+            result = _from_logprobs(result, case, others)
+        return _from_modules(result, case, judged, inspected)
+    except InputError as error:
+        return result.after(error)
+    except Exception as error:
+        return result.noting(state("failed.closer", error=scrubbed(describe(error))))
+
+
+def _cause(result: RequestResult) -> str | None:
+    return result.cause.name if result.cause else None
+
+
+def _from_logprobs(result: RequestResult, case: Case, others: Iterable[Case]) -> RequestResult:
+    if not (cause := project(case, others)):
+        return result
+    named = state("cause", name=cause.name, detail=cause.detail, also=cause.also)
+    stage = "decode" if cause.parameters["decoder_only"] else result.stage if result.verdict == "drift" else None
+    assert case.judgement.steps
+    beneath = state("beneath", ratio=case.judgement.steps.ratios()[0].ratio, fall=cause.parameters["fall"])
+    return replace(_convicted(result, beneath, [named]), cause=cause, stage=stage or "unexplained")
+
+
+def _convicted(result: RequestResult, reason: Statement, found: list[Statement]) -> RequestResult:
+    """`found` takes the place of what said that the cause is unknown; and `reason` that of a pass."""
+    if result.verdict != "drift":
+        kept = [one for one in result.said if one.kind == "differs"]
+        return replace(result, verdict="drift", said=(*kept, reason, *found), reason=reason, other_stages=())
+    outdated = ("cause", "unsettled") if _cause(result) == "unexplained" else ()
+    return replace(result, said=(*(one for one in result.said if one.kind not in outdated), *found))
+
+
+def _from_modules(
+    result: RequestResult, case: Case, judged: Callable[[Trace], Case], inspected: Inspected
+) -> RequestResult:
+    asked, cause, first = case.cell.activations, _cause(result), case
+    if asked is False or cause in _OUTSIDE_THE_MODEL:
+        return result.noting(state("note.unread", names=["activations"]) if case.live.activations else None)
+    if not case.live.activations and (asked is True or (result.verdict == "drift" and cause not in _ONLY_STORED)):
+        if not case.can("observe"):
+            result = result.noting(state("note.no_activations", route=case.route.label) if asked is True else None)
+        elif asked is not True and (size := _bytes(case)) > _MOST_BYTES:
+            result = result.noting(state("note.many_activations", gib=size / 2**30))
+        else:
+            case = judged(case.route.observed(case.request))
+    if not case.live.activations and not (cause == "unexplained" and case.live.kv):
+        return result
+    stored = bool(case.live.kv) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
+    inspection = inspect(case, with_cache=not stored, explain=cause in (None, "unexplained"))
+    if inspection.faults:
+        result = _with_faults(result, inspection)
+    elif case is not first and case.judgement.verdict != "drift" == result.verdict:
+        result = result.noting(state("note.not_again"))
+    elif result.verdict == "inconclusive" and same_trace(case.live, first.live) and _settles(result, inspection):
+        passed = state("within.modules", output=case.live.tokens is not None)
+        result = replace(result, verdict="noise", said=(passed,), reason=passed)
+    if case.live.activations:
+        result = result.noting(report.summary(inspection))
+        result.figures["modules"] = report.modules(inspection)
+    result.figures.update(inspected(case, inspection) or {})
+    return result
+
+
+def _bytes(case: Case) -> int:
+    return 4 * (len(case.request.ids) + case.request.output) * sum(site.width for site in site_layout(case).sites)
+
+
+def _with_faults(result: RequestResult, inspection: Inspection) -> RequestResult:
+    placed = result.verdict == "drift" and result.stage not in (None, "unexplained")
+    cause = report.diagnosis(inspection) if _cause(result) in (None, "unexplained") else result.cause
+    reason = state("in_modules", verdict=result.verdict, output=bool(result.evidence))
+    result = _convicted(result, reason, report.findings(inspection))
+    result.figures["operators"] = report.operators(inspection)
+    operator = next((fault.path for fault in inspection.faults if fault.path), None)
+    return replace(result, cause=cause, operator=operator, stage=result.stage if placed else report.stage(inspection))
+
+
+def _settles(result: RequestResult, inspection: Inspection) -> bool:
+    """Whether modules that are all at their floor answer what the verdict left open."""
+    readings, kind = inspection.readings, result.reason.kind if result.reason else None
+    if kind == "no_output":  # a tensor that resembles nothing may be a faulty one
+        doubtful = any(why.kind not in report.HARMLESS for why in inspection.matching.unmatched.values())
+        return bool(readings.by_site) and not doubtful
+    followed = len(readings.routed) == len(readings.bench.layout.routers) > 0
+    whole = any(site.port == "logits" for site in readings.by_site) and not readings.contradicted
+    return (
+        kind in ("maybe_router", "near_bound")
+        and followed
+        and whole
+        and all(r.by_token for r in readings.by_site.values())
+    )

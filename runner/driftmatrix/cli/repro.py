@@ -1,0 +1,125 @@
+"""`driftmatrix repro`."""
+
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from driftmatrix.audit.merge import Audit, load_audit
+from driftmatrix.audit.row import Row, live_rows, passes
+from driftmatrix.audit.text import visible
+from driftmatrix.checkpoint.locate import locate
+from driftmatrix.cli.invocation import Invocation, read_invocation
+from driftmatrix.cli.output import show, tell
+from driftmatrix.cli.planning import plan_alone
+from driftmatrix.errors import InputError
+from driftmatrix.paths import local, without_home
+from driftmatrix.plan.cell import CELL_KEYS, Cell
+from driftmatrix.plan.declare import Key
+from driftmatrix.plan.keys import KEYS, read_choice
+from driftmatrix.plan.kinds import whole
+from driftmatrix.plan.matrix import Axes
+from driftmatrix.plan.route_options import OPTION_PREFIX
+from driftmatrix.plan.shell import literal
+from driftmatrix.records.types import Record
+from driftmatrix.repro.folder import PROMPTS, Reproducer, check_folder, write_reproducer
+from driftmatrix.repro.make import as_recorded, prompts_in, shrunk
+from driftmatrix.repro.rerun import write_prompts
+from driftmatrix.routes import make_route
+from driftmatrix.routes.engine.process import EngineProcess
+from driftmatrix.session import Session
+from driftmatrix.sweep.folder import default_folder
+from driftmatrix.verdict import HOLDS, Gate
+
+_RERUNS = Key(whole(0, 10_000), 24, "the most times that live is run again")
+_WORKLOAD = ("prompts", "input", "requests", "thinking")
+"""Keys that the recorded ids stand for."""
+_USAGE = "Use: driftmatrix repro DIR [CELL] [key=value ...]"
+
+
+def repro(words: Sequence[str]) -> int:
+    keys = {name: spec for name, spec in KEYS.items() if name not in (*_WORKLOAD, "timeout", "workers")}
+    invocation = read_invocation(words, keys | {"reruns": _RERUNS})
+    if not 1 <= len(invocation.names) <= 2 or invocation.shows:
+        raise InputError(f"repro takes a run's folder, and may take a cell's number. {_USAGE}")
+    if several := [key for key, values in invocation.shell.items() if len(values) > 1]:
+        raise InputError(f"{several[0]} has several values, and repro takes one.")
+    given = dict(invocation.shell)
+    reruns, gate, folder = (given.pop(key, [None])[0] for key in ("reruns", "gate", "out"))
+    audit = load_audit([local(invocation.names[0])], gate)
+    record = _chosen(audit, *invocation.names[1:])
+    out = local(folder) if folder else default_folder("repro")
+    check_folder(out)
+    if threads := given.get("threads", [None])[0]:
+        torch.set_num_threads(threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            found = _made(record, replace(invocation, shell=given), audit.gate, reruns, out, Path(scratch))
+        finally:
+            EngineProcess.stop()
+    out.mkdir(parents=True, exist_ok=True)
+    if found.workload:
+        write_prompts(out / PROMPTS, found.workload.prompts)
+    write_reproducer(out, found)
+    show(visible((out / "README.md").read_text(encoding="utf-8")))
+    tell(f"The reproducer is in {out}.")
+    return HOLDS
+
+
+def _chosen(audit: Audit, name: str | None = None) -> Record:
+    """The cell with this number in the audit's table, or this id; by default the first, which is the worst."""
+    rows = live_rows(audit.rows)
+    named: list[Row] = [row for number, row in enumerate(rows, 1) if name in (None, str(number))]
+    named = named or [row for row in rows if name and len(name) >= 4 and row.id.startswith(name)]
+    if not named:
+        raise InputError(f"there is no cell {name}. Give a number from the audit's table, 1 to {len(rows)}, or an id.")
+    if passes(row := named[0], audit.gate):
+        which = f"cell {name} passes" if name else "every cell passes"
+        raise InputError(
+            f"{which} gate={audit.gate}, so there is nothing to reproduce. For other tokens, add gate=tokens."
+        )
+    if row.record is None:
+        raise InputError(f"cell {name or 1} has no record to start from. {row.finding}")
+    return row.record
+
+
+def _made(
+    record: Record, invocation: Invocation, gate: Gate, reruns: int | None, out: Path, scratch: Path
+) -> Reproducer:
+    recorded = Cell.of(record["cell"])
+    if recorded.file or "planted" in record["cell"]:
+        cell = recorded.but(
+            **{key.replace(".", "_"): invocation.shell[key][0] for key in invocation.shell if key in CELL_KEYS}
+        )
+        needs_model = record["operator"] and recorded.file
+        session = Session.of(locate(cell.model, cell.model_revision), scratch) if needs_model else None
+        return as_recorded(record, cell, session, tell)
+    axes = _axes(recorded, invocation)
+    if prompts := prompts_in(record):
+        write_prompts(scratch / PROMPTS, prompts)
+        axes |= {"prompts": [str(scratch / PROMPTS)], "input": [None], "requests": [len(prompts)]}
+    plan = plan_alone(replace(invocation, shell=axes), None)
+    (cell,) = plan.cells
+    session = Session.of(locate(cell.model, cell.model_revision), scratch, plan.settings.reuse_mb)
+    route = make_route(cell, session)
+    route.check(here=True)
+    prompts = prompts or tuple(request.ids for request in route.requests())
+    cell = cell.but(prompts=without_home(str((out / PROMPTS).absolute())))
+    return shrunk(record, cell, prompts, session, _RERUNS.default if reruns is None else reruns, gate, tell)
+
+
+def _axes(recorded: Cell, invocation: Invocation) -> Axes:
+    """A record is data that anyone may send, so it can neither run a program nor pick a secret to send."""
+    values = {key: value for key, value in recorded.values().items() if recorded.applies(key)}
+    guarded = [key for key, value in values.items() if value and key in CELL_KEYS and not CELL_KEYS[key].in_matrices]
+    needed = [key for key in guarded if key not in invocation.shell and key != "engine.python"]
+    if needed:
+        words = shlex.join(f"{key}={literal(values[key])}" for key in guarded if key not in invocation.shell)
+        raise InputError(f"{needed[0]} is never taken from a record. If you trust it, give it again: add {words}")
+    kept = (key for key in values if key not in guarded and (key in CELL_KEYS or key.startswith(OPTION_PREFIX)))
+    return {
+        key: [values[key] if key.startswith(OPTION_PREFIX) else read_choice(key, values[key])] for key in kept
+    } | invocation.shell

@@ -1,0 +1,138 @@
+"""Names the module that is at fault, from the tensors that live shows inside the model.
+
+`matching` finds where each tensor belongs, `readings` judges each on live's own inputs, `convictions` finds the modules
+to blame, and `explaining` tries simple explanations on them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from driftmatrix.explain.case import Case
+from driftmatrix.explain.operators.bench import Bench, Runner
+from driftmatrix.explain.operators.convictions import Conviction, convict, enclosing, narrowing
+from driftmatrix.explain.operators.explaining import Explained, Explainer
+from driftmatrix.explain.operators.extent import extent
+from driftmatrix.explain.operators.matching import Matching, match
+from driftmatrix.explain.operators.readings import Readings
+from driftmatrix.explain.operators.views import Viewer
+from driftmatrix.models.attention import other_kernel
+from driftmatrix.models.numerics import NUMERICS, Numerics
+from driftmatrix.models.sites import Layout, layout_of
+from driftmatrix.plan.activation_map import read_activation_map
+from driftmatrix.statement import Statement, state
+
+_SEARCHES = 4
+"""Convictions of one kind of module on which every guess is tried. The others get only those that have fitted."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    conviction: Conviction
+    ratio: float
+    extent: Statement
+    explained: list[Explained] = field(default_factory=list)
+    narrowing: list[str] = field(default_factory=list)
+
+    @property
+    def path(self) -> str:
+        """The smallest module that the evidence convicts; empty if that is the whole model."""
+        return enclosing([one.path for one in self.explained] or self.conviction.suspects)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    readings: Readings
+    matching: Matching
+    faults: list[Fault]
+
+
+def site_layout(case: Case) -> Layout:
+    reference = case.reference
+    return case.route.session.once("layout", lambda: layout_of(reference.oracle_model(), reference.weights.shape))
+
+
+def inspect(case: Case, with_cache: bool = True, explain: bool = True) -> Inspection:
+    """Where live has no activations, only the cache and the logits are shown, and only an explained fault is returned.
+
+    Without `with_cache`, only the prefill is judged: a fault of storage would be blamed on the attention that read it.
+    """
+    request, live, reference = case.request, case.live, case.reference
+    layout, activations = site_layout(case), live.activations
+    own = not case.can("replay")  # or else the output is the reference's
+    ids = (*request.ids, *((live.tokens or ())[:-1] if own else ()))
+    numerics, stored = _numerics(NUMERICS[case.cell.floor_precision], activations)
+    bench = Bench(layout, ids, len(request.ids), numerics, Runner(reference.oracle_model()))
+    viewer = Viewer(layout, bench.prompt, len(ids), live.cut)
+    bench.placed |= viewer.of_cache(live, own) if with_cache else {}
+    sharp = live.logits is not None or (case.judgement.verdict == "drift" and not live.served)
+    if own and with_cache and sharp and case.judgement.yardstick and case.yardstick.oracle.logits is not None:
+        bench.placed |= viewer.of_logits(live, case.yardstick.oracle.logits, case.yardstick.vocab)
+    path = case.cell.activation_map
+    matching = match(bench, viewer, activations, read_activation_map(path, layout.layers) if path else {})
+    if not with_cache:
+        _cut_to_prompt(bench, matching)
+    floors = stock_floors(case, numerics, stored)
+    readings = Readings(bench, next(floors))
+    readings.take(floors)
+    for view in readings.contradicted:
+        if matching.by.pop(view, None):
+            matching.unmatched[view.label] = state("unmatched.contradicted")
+    faults = list(_faults(readings, not matching.by, explain))
+    return Inspection(readings, matching, [fault for fault in faults if matching.by or fault.explained])
+
+
+def _numerics(claimed: Numerics, activations: Mapping[str, Tensor]) -> tuple[Numerics, torch.dtype | None]:
+    """If all of the tensors were saved in a coarser dtype than live claims, they can be judged only in that."""
+    for dtype in (torch.bfloat16, torch.float16):
+        floats = (tensor for tensor in activations.values() if tensor.is_floating_point())
+        coarser = torch.finfo(dtype).eps > torch.finfo(claimed.compute).eps
+        if activations and coarser and all(x.to(dtype).to(x.dtype).nan_to_num().equal(x.nan_to_num()) for x in floats):
+            return Numerics(dtype, dtype), dtype
+    return claimed, None
+
+
+def _cut_to_prompt(bench: Bench, matching: Matching) -> None:
+    for view, site in list(bench.placed.items()):
+        rows = range(view.rows.start, min(view.rows.stop, bench.prompt))
+        if rows != view.rows:
+            cut = replace(view, rows=rows, read=lambda view=view, rows=rows: view.read()[: len(rows)])  # type: ignore[misc]
+            by, _ = matching.by.pop(view), bench.placed.pop(view)
+            if rows:
+                bench.placed[cut], matching.by[cut] = site, by
+            else:
+                matching.unmatched[view.label] = state("unmatched.decoded")
+
+
+def stock_floors(case: Case, numerics: Numerics, stored: torch.dtype | None) -> Iterator[Runner]:
+    """The floor, and then the other stock roundings. In 16 bits the first sums in the FP32 kernel, which is faster."""
+    reference, in_fp32 = case.reference, case.cell.floor_precision == "fp32"
+    first = reference.floor_model(None if in_fp32 else "summing")
+    yield Runner(first, stored)
+    if kernel := other_kernel(first):
+        yield Runner(reference.floor_model(kernel), stored)
+    if not stored:
+        yield Runner(reference.floor_model("summing"), None if in_fp32 else numerics.compute)
+
+
+def _faults(readings: Readings, cheap: bool, explain: bool) -> Iterator[Fault]:
+    layout, searched = readings.bench.layout, Counter[str]()
+    fitting: list[Explained] = []
+    for conviction in convict(readings)[: 1 if cheap else None]:
+        explainer, site = Explainer(readings, conviction), conviction.site
+        role = layout.role(site.name)
+        again = [
+            explainer.confirmed(one.guess, path)
+            for one in fitting
+            for path in conviction.suspects
+            if layout.role(path) == layout.role(one.path)
+        ]
+        explained = list({one.path: one for one in again if one}.values())
+        if explain and not explained and searched[role] < _SEARCHES and searched.total() < 3 * _SEARCHES:
+            searched[role] += 1
+            fitting += (explained := explainer.search(cheap))
+        ratio, finer = readings.by_site[site].ratio, [] if explained else narrowing(readings, conviction)
+        yield Fault(conviction, ratio, extent(readings, site), explained, finer)

@@ -1,0 +1,75 @@
+"""From the sites that are wrong to the modules that are to blame."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import takewhile
+
+from driftmatrix.explain.operators.readings import Readings
+from driftmatrix.judge.slots import HUGE
+from driftmatrix.models.sites import Site
+
+_WITNESSES = 2
+"""An operation is cleared if this many of the next tensors that it feeds are calm. Later ones dilute its error."""
+_CALM, _CALMER = 1.3, 5.0
+"""A tensor is calm at a ratio under the first of these, or under the wrong tensor's divided by the second."""
+
+
+@dataclass
+class Conviction:
+    site: Site
+    """The first that is wrong."""
+    nodes: set[int]
+    """The operations that may be at fault."""
+    suspects: list[str]
+    """Their modules, in the order in which they run."""
+    followers: list[Site] = field(default_factory=list)
+    """Later sites that are wrong, and that the same operations feed."""
+
+
+def enclosing(paths: Iterable[str]) -> str:
+    """The smallest module that holds all of these; empty for the model itself."""
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def convict(readings: Readings) -> list[Conviction]:
+    operations, region = readings.bench.layout.operations, cache(lambda site: readings.behind(site)[0])
+    convictions: list[Conviction] = []
+    lost = False
+    for site in readings.wrong:
+        reading = readings.by_site[site]
+        if earlier := next((one for one in convictions if not one.nodes.isdisjoint(region(site))), None):
+            earlier.followers.append(site)
+            continue
+        not_finite = bool((reading.error[reading.wrong] >= HUGE).all())
+        if lost and not_finite:  # kernels differ in how far they spread a NaN
+            continue
+        lost |= not_finite
+        rows, limit = reading.rows[reading.wrong], max(_CALM, reading.ratio / _CALMER)
+        heard: dict[int, list[bool]] = {node: [] for node in region(site) if operations[node].scope}
+        for other, its in readings.by_site.items():
+            if other is not site and (ratio := its.at(rows)) is not None:
+                for node in region(other) & heard.keys():
+                    heard[node].append(ratio <= limit and not its.off)
+        nodes = {node for node, calm in heard.items() if not (calm and all(calm[:_WITNESSES]))}
+        scopes = [str(operations[node].scope) for node in sorted(nodes)]
+        own = [site.path] * (site.port != "input" or not scopes)
+        convictions.append(Conviction(site, nodes | {site.node}, list(dict.fromkeys([*scopes, *own]))))
+    return convictions
+
+
+def narrowing(readings: Readings, conviction: Conviction) -> list[str]:
+    """The sites that would tell the suspects apart, the outermost first."""
+    layout, inside = readings.bench.layout, conviction.nodes - {conviction.site.node}
+    sites = [
+        site
+        for site in layout.sites
+        if site not in readings.by_site
+        and site.node < conviction.site.node
+        and site.port in ("", "input")
+        and layout.maker(site) in inside
+    ]
+    distinct = {layout.maker(site): site for site in sites}  # of one tensor's names, the outermost is the last
+    distinct.pop(layout.maker(conviction.site), None)
+    return [site.name for site in sorted(distinct.values(), key=lambda site: (site.path.count("."), bool(site.port)))]

@@ -1,0 +1,145 @@
+"""Judges every site that live shows, a layer at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from driftmatrix.explain.operators.bench import Bench, Computed, Runner
+from driftmatrix.explain.operators.views import View
+from driftmatrix.judge.bounds import BOUNDS, IMPROVEMENT
+from driftmatrix.judge.modules import Reading
+from driftmatrix.judge.ratio import rms, rounding
+from driftmatrix.models.sites import Site
+
+_OUT_OF_REACH = 100.0
+"""No stock way to compute a module comes near this many times the floor."""
+
+
+@dataclass
+class Readings:
+    bench: Bench
+    floor: Runner
+    by_site: dict[Site, Reading] = field(default_factory=dict)
+    contradicted: list[View] = field(default_factory=list)
+    """Tensors that were taken out again, since what follows them was not computed from them."""
+    routed: set[int] = field(default_factory=set)
+    """The layers in which live's choice of experts is known."""
+
+    @property
+    def wrong(self) -> list[Site]:
+        return [site for site, reading in self.by_site.items() if reading.off]
+
+    def take(self, other_floors: Iterable[Runner]) -> None:
+        self._walk()
+        while doubtful := self._contradicted():
+            roles = {self.bench.layout.role(site.name) for site in doubtful}
+            for view, site in list(self.bench.placed.items()):
+                if self.bench.layout.role(site.name) in roles and site in self.wrong:
+                    del self.bench.placed[view]
+                    self.contradicted.append(view)
+            self._walk()
+        for runner in other_floors:
+            if not (near := [site for site in self.wrong if self.by_site[site].ratio < _OUT_OF_REACH]):
+                break
+            self.reconsider(near, runner)
+
+    def behind(self, site: Site) -> tuple[set[int], set[int]]:
+        """The operations that make the site from what live shows, at the tokens where it is wrong; and from which."""
+        reading = self.by_site[site]
+        middle = int((reading.rows[reading.wrong] if reading.off else reading.rows).median())
+        return self._behind(site, middle)
+
+    def _behind(self, site: Site, position: int) -> tuple[set[int], set[int]]:
+        known = {one.node for view, one in self.bench.placed.items() if position in view.rows}
+        return self.bench.layout.behind(site, known)
+
+    def _walk(self) -> None:
+        bench, views = self.bench, self.bench.views()
+        self.by_site, bench.choices = {}, {}
+        self.routed.clear()
+        for layer in range(bench.layers.start, max((site.layer for site in views), default=-2) + 1):
+            here = {site: shown for site, shown in views.items() if site.layer == layer}
+            truth, floor = (bench.run(runner, layer, layer) for runner in (bench.oracle, self.floor))
+            if truth.scores and self._follow_routers(layer, here, truth, floor):
+                truth, floor = (bench.run(runner, layer, layer) for runner in (bench.oracle, self.floor))
+            for site, shown in here.items():
+                if len((reading := bench.reading(site, shown, truth, floor)).rows):
+                    self.by_site[site] = self._classed(site, reading)
+
+    def _classed(self, site: Site, reading: Reading) -> Reading:
+        layout = self.bench.layout
+        region = {node for at in {int(reading.rows[0]), int(reading.rows[-1])} for node in self._behind(site, at)[0]}
+        working = [layout.operations[node] for node in region if layout.operations[node].scope]
+        routers = {layout.layer_of(one.scope or "") for one in working if one.name == "topk"}
+        single = len(working) == 1 and working[0].is_linear and site.port != "logits"
+        return replace(reading, single=single, by_token=routers <= self.routed)
+
+    def _follow_routers(self, layer: int, here: dict[Site, list[View]], truth: Computed, floor: Computed) -> bool:
+        """Makes both sides take live's experts: those that it shows, or at a near tie the one that fits its output."""
+        bench, operations = self.bench, self.bench.layout.operations
+        if any(site.whole and sum(len(view.rows) for view in shown) == len(bench.ids) for site, shown in here.items()):
+            self.routed.add(layer)
+            return False
+        start = min((site.node for site in bench.layout.between(layer, layer)), default=0)
+        after = [
+            site
+            for site, shown in here.items()
+            if any(operations[node].name == "topk" and node > start for node in self._behind(site, shown[0].rows[0])[0])
+        ]
+        if not (after := [site for site in after if site.path not in bench.layout.routers]):
+            return False
+
+        def errors(computed: Computed) -> torch.Tensor:
+            rows, error, *_ = bench.errors(after[-1], here[after[-1]], computed, computed)
+            return torch.zeros(len(bench.ids), dtype=error.dtype).index_copy(0, rows, rms(error))
+
+        least = errors(truth)
+        for key, (scores, count) in truth.scores.items():
+            best, experts = scores.topk(min(count + 2, scores.shape[1]))
+            usual = rms(floor.scores[key][0].gather(1, experts) - best).median()
+            reach = BOUNDS["choice"] * torch.maximum(usual, rounding(best[:, count - 1].abs(), bench.numerics.compute))
+            own = kept = experts[:, :count]
+            for out, into in ((count - 1, count), (count - 2, count), (count - 1, count + 1)):
+                if out >= 0 and into < best.shape[1] and (near := best[:, out] - best[:, into] <= reach).any():
+                    bench.choices[key] = own.clone()
+                    bench.choices[key][near, out] = experts[near, into]
+                    now = errors(bench.run(bench.oracle, layer, layer, bench.placed))
+                    kept = torch.where((near & (now < least))[:, None], bench.choices[key], kept)
+                    least = torch.where(near, torch.minimum(now, least), least)
+            bench.choices[key] = kept
+        self.routed.add(layer)
+        return True
+
+    def _contradicted(self) -> list[Site]:
+        """Wrong sites whose first wrong follower is right without them. Such a tensor is not the site's,
+        or was changed after it was used. Q and K may be so together."""
+        bench, views, wrong = self.bench, self.bench.views(), self.wrong
+        sources = {site: self.behind(site)[1] for site in wrong}
+        for site in wrong:
+            if follower := next((one for one in wrong if site.node in sources[one]), None):
+                partners = [one for one in wrong if one.node in sources[follower]]
+                for group in [[site], partners][: 1 + (len(partners) > 1 and site is partners[0])]:
+                    placed = {view: one for view, one in bench.placed.items() if one not in group}
+                    span = (site.layer, follower.layer, placed)
+                    truth, floor = (bench.run(runner, *span) for runner in (bench.oracle, self.floor))
+                    before = self.by_site[follower]
+                    now = replace(bench.again(follower, views[follower], before, truth, floor), single=False)
+                    if not now.off and IMPROVEMENT * now.error.norm() < before.error.norm():
+                        return group
+        return []
+
+    def reconsider(self, sites: list[Site], runner: Runner) -> None:
+        """Widens the sites' floors by another stock rounding. Blurred inputs widen every floor a little, so they count
+        only where they widen it clearly."""
+        bench, views = self.bench, self.bench.views()
+        for layer in range(bench.layers.start, max(site.layer for site in sites) + 1):
+            floor = bench.run(runner, layer, layer)
+            if here := [site for site in sites if site.layer == layer]:
+                truth = bench.run(bench.oracle, layer, layer)
+                for site in here:
+                    before = self.by_site[site]
+                    wider = before.with_floor(bench.reading(site, views[site], truth, floor))
+                    rows = before.rows[before.wrong] if before.off else before.rows
+                    if runner.dither == self.floor.dither or IMPROVEMENT * (wider.at(rows) or 0) <= before.ratio:
+                        self.by_site[site] = wider

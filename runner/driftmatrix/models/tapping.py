@@ -1,0 +1,121 @@
+"""Runs some of a model's layers, and shows each site's tensor to a function that may overwrite it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from driftmatrix.models.attention import around_attention
+from driftmatrix.models.model import Intercepted, Model
+from driftmatrix.models.sites import BEFORE, Layout, Site, first_input, outputs_of
+
+Tap = Callable[[Site, Tensor], None]
+"""Gets the model's own tensor with the token axis first. What it writes there, the model goes on with."""
+Choose = Callable[[tuple[int, int], Tensor, int], Tensor | None]
+"""Gets a layer and the count of its earlier choices, a router's scores `[tokens, experts]`, and how many to choose.
+Returns the experts to take in place of the best."""
+
+
+class _DoneError(Exception):
+    """Ends a pass after the last layer that was asked for."""
+
+
+class TappedPass:
+    """One pass over all of `ids`, in which each layer's attention reads only this pass's K and V."""
+
+    past = 0
+
+    def __init__(self, model: Model, layout: Layout, tap: Tap, choose: Choose) -> None:
+        self._model, self._layout, self._tap, self._choose = model, layout, tap, choose
+        self._attention: dict[tuple[int, str], Site] = {}
+        self._router: Site | None = None
+        self._layer, self._choices, self._tokens = BEFORE, 0, 0
+        self.exits: dict[int, Any] = {}
+        """What each layer that ran returned."""
+
+    def run(self, ids: Sequence[int], keep: int, first: int, last: int, entry: Any) -> None:
+        """Runs the layers `first` to `last`, from `entry`, which is what the layer before them returned.
+
+        What comes before the first layer always runs, since RoPE's table is made there. The head gets `keep` rows.
+        """
+        layout, model, self._tokens = self._layout, self._model, len(ids)
+        with ExitStack() as undo:
+            for site in (*layout.between(BEFORE, BEFORE), *layout.between(max(first, 0), last)):
+                self._hook(site, undo)
+            for index, layer in enumerate(model.module.get_submodule(layout.stack)):
+                if index < first:
+                    layer.forward = lambda *_args, **_named: tree_map_only(Tensor, Tensor.clone, entry)
+                    undo.callback(delattr, layer, "forward")
+                elif index <= last + 1:
+                    undo.enter_context(layer.register_forward_pre_hook(partial(self._begin, index, last)))
+                    undo.enter_context(layer.register_forward_hook(partial(self._end, index, last)))
+            undo.enter_context(around_attention(self._attend))
+            if layout.routers:
+                model = Intercepted(model, {torch.topk: self._topk, Tensor.topk: self._topk, F.linear: self._linear})
+            with suppress(_DoneError):
+                model.forward(torch.tensor([ids]), self, keep=keep)
+
+    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        for port, tensor in (("key", key), ("value", value)):
+            self._show(self._attention.get((layer, port)), tensor)
+        return key, value
+
+    def _hook(self, site: Site, undo: ExitStack) -> None:
+        part = self._model.module.get_submodule("" if site.port == "logits" else site.path)
+        if site.port in ("query", "key", "value"):
+            self._attention[site.layer, site.port] = site
+        elif site.port == "input":
+            hook = part.register_forward_pre_hook(
+                lambda _part, args, named: self._show(site, first_input(args, named)), with_kwargs=True
+            )
+            undo.enter_context(hook)
+        elif self._is_router_score(site):
+            # The router chooses before it returns, so its scores are shown as soon as they are computed.
+            undo.enter_context(part.register_forward_pre_hook(lambda *_: setattr(self, "_router", site)))
+        else:
+            port = "" if site.port == "logits" else site.port
+            undo.enter_context(
+                part.register_forward_hook(lambda _part, _args, out: self._show(site, dict(outputs_of(out)).get(port)))
+            )
+
+    def _is_router_score(self, site: Site) -> bool:
+        made_by = self._layout.operations[self._layout.maker(site)]
+        return site.path in self._layout.routers and (made_by.scope, made_by.name) == (site.path, "linear")
+
+    def _show(self, site: Site | None, tensor: Tensor | None) -> None:
+        if site and tensor is not None:
+            self._tap(site, tensor.movedim(site.axis, 0))
+
+    def _begin(self, index: int, last: int, *_: Any) -> None:
+        if index > last:
+            raise _DoneError
+        self._layer, self._choices = index, 0
+
+    def _end(self, index: int, last: int, _layer: nn.Module, _args: Any, output: Any) -> None:
+        self.exits[index] = tree_map_only(Tensor, Tensor.clone, output)
+        if index == last:
+            raise _DoneError
+
+    def _attend(self, attend: Callable[..., Any], part: nn.Module, query: Tensor, *args: Any, **named: Any) -> Any:
+        self._show(self._attention.get((self._layer, "query")), query)
+        return attend(part, query, *args, **named)
+
+    def _linear(self, *args: Any, **named: Any) -> Tensor:
+        result, site, self._router = F.linear(*args, **named), self._router, None
+        self._show(site, result)
+        return result
+
+    def _topk(self, scores: Tensor, k: int, dim: int = -1, *more: Any, **named: Any) -> Any:
+        chosen = None
+        if dim in (-1, scores.ndim - 1) and scores.shape[:-1].numel() == self._tokens:
+            chosen = self._choose((self._layer, self._choices), scores.reshape(self._tokens, -1), k)
+            self._choices += 1
+        if chosen is None:
+            return torch.topk(scores, k, dim, *more, **named)
+        chosen = chosen.to(scores.device, copy=True).reshape(*scores.shape[:-1], k)
+        return torch.return_types.topk((scores.gather(-1, chosen), chosen))

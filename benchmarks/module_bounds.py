@@ -1,4 +1,4 @@
-"""The largest ratios of single modules in healthy runs, which set `MODULE_BOUNDS`.
+"""The largest ratios of single modules in healthy runs, which set `MODULE_TYPICAL` and `MODULE_TOKEN`.
 
     python -m benchmarks.module_bounds [NAME ...] [--requests 8]
 
@@ -56,9 +56,9 @@ def inspections(name, requests, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(RUNS))
-    parser.add_argument("--requests", type=int, default=8)
+    parser.add_argument("--requests", type=int, default=6)
     given = parser.parse_args()
-    print("| run | requests | convictions | linear: typical | any token | other: typical | any token |")
+    print("| run | requests | convictions | at the median token | at any token |")
     for name in given.names:
         largest, convictions = defaultdict(lambda: (0.0, "")), 0
         with tempfile.TemporaryDirectory() as folder:
@@ -66,8 +66,7 @@ def main():
                 convictions += bool(inspection.faults)
                 for site, reading in inspection.readings.by_site.items():
                     for kind, ratio in enumerate((reading.least_typical, float(reading.peaks.max()))):
-                        key = (not reading.single, kind)
-                        largest[key] = max(largest[key], (ratio, site.name))
+                        largest[kind] = max(largest[kind], (ratio, site.name))
         ratios = (f"{largest[key][0]:.1f} ({largest[key][1]})" for key in sorted(largest))
         print("|", " | ".join(map(str, (name, given.requests, convictions, *ratios))), "|", flush=True)
 

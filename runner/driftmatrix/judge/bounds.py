@@ -14,8 +14,9 @@ BOUNDS: dict[RatioName, float] = {
     "slot": 6.0,  # 5.1; 3.2
 }
 
-MODULE_BOUNDS = {"linear": (2.0, 4.0), "other": (3.0, 8.0)}
-"""For one module on live's own inputs: at a typical token, and at any one token."""
+MODULE_TYPICAL, MODULE_TOKEN = 2.0, 8.0
+"""For one module on live's own inputs: at the median token, and at any one token. The healthy runs of
+`benchmarks/module_bounds.py` reach 1.4 and 3.8; docs/operators.md has them."""
 
 
 class _Projection(NamedTuple):

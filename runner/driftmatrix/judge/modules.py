@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from driftmatrix.judge.bounds import MAGNIFIED, MODULE_BOUNDS
+from driftmatrix.judge.bounds import MAGNIFIED, MODULE_TOKEN, MODULE_TYPICAL
 from driftmatrix.judge.ratio import rms, rounding
 from driftmatrix.judge.slots import HUGE
 
@@ -23,15 +23,8 @@ class Reading:
     size: Tensor
     prompt: int
     """Tokens in the prompt. The prefill and the decoder have kernels of their own, so each is judged alone."""
-    single: bool = False
-    """One linear layer made the tensor from live's own input."""
     by_token: bool = True
     """False where a healthy router may have flipped unseen, so that one token proves nothing."""
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """For a typical token, and for any one token."""
-        return MODULE_BOUNDS["linear" if self.single else "other"]
 
     @property
     def ratios(self) -> Tensor:
@@ -41,7 +34,7 @@ class Reading:
     def peak_floor(self) -> Tensor:
         """The worst floor, at each token's own size, since rounding that a model magnifies strikes tokens by chance."""
         worst = self.size * (self.floor / self.size).max()
-        return worst if self.single else torch.where(self.rows == 0, worst * MAGNIFIED, worst)
+        return torch.where(self.rows == 0, worst * MAGNIFIED, worst)
 
     @property
     def peaks(self) -> Tensor:
@@ -68,11 +61,10 @@ class Reading:
     @cached_property
     def wrong(self) -> Tensor:
         """The tokens that are off, if the tensor is beyond a bound; otherwise none."""
-        usual, any_one = self.bounds
-        wrong = (self.peaks > any_one) & (self.by_token | (self.error >= HUGE))
+        wrong = (self.peaks > MODULE_TOKEN) & (self.by_token | (self.error >= HUGE))
         for part in self.phases:
-            if self._least(part) > usual:
-                wrong = wrong | (part & (self.ratios > usual))
+            if self._least(part) > MODULE_TYPICAL:
+                wrong = wrong | (part & (self.ratios > MODULE_TYPICAL))
         return wrong
 
     @property

@@ -64,6 +64,11 @@ def _derived_buffers(module: Any) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in fresh.named_buffers(remove_duplicate=False) if name not in stored}
 
 
+def _looked_up(table: Tensor, dtype: torch.dtype, ids: Tensor) -> Tensor:
+    """Widens the rows that are needed, and not the whole table."""
+    return nn.functional.embedding(ids, table).to(dtype)
+
+
 class Upcast(Model):
     """Each weight is widened when it is used and then dropped, which is bit-equal to widening all of them first."""
 
@@ -81,6 +86,8 @@ class Upcast(Model):
                 owner, _, leaf = name.rpartition(".")
                 setattr(module.get_submodule(owner), leaf, derived.get(name, buffer).to(buffer.device, dtype))
         for part in list(module.modules()):
+            if type(part) is nn.Embedding:
+                part.forward = partial(_looked_up, part.weight, dtype)  # type: ignore[method-assign]
             for name, weight in list(part.named_parameters(recurse=False)):
                 if weight.is_floating_point() and weight.dtype != dtype:
                     parametrize.register_parametrization(part, name, _Widen(dtype), unsafe=True)

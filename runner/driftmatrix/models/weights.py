@@ -1,6 +1,7 @@
 """One checkpoint's weights, loaded once for each dtype and device that a cell needs."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
 from driftmatrix.checkpoint.locate import Checkpoint
@@ -97,6 +99,11 @@ class Weights:
         if precision == "fp32" and self._loaded(self.stored_dtype, device).module.num_parameters() > _SMALL:
             return self.oracle(torch.float32, device)
         return self.reference(precision, device, kernel)
+
+    def staying_wide(self, device: str) -> AbstractContextManager[None]:
+        """For many passes of the oracle in a row: a small model's weights are widened once, and not at each use."""
+        small = self._loaded(self.stored_dtype, device).module.num_parameters() <= _SMALL
+        return parametrize.cached() if small else nullcontext()
 
     def keep_only(self, *precisions: Precision) -> None:
         """Lets go of copies in other dtypes."""

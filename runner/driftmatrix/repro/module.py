@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
 
 from driftmatrix.explain.operators import Fault, Inspection
+from driftmatrix.judge.bounds import MODULE_TOKEN, MODULE_TYPICAL
 from driftmatrix.judge.modules import Reading, read
 from driftmatrix.models.model import Model
 from driftmatrix.models.sites import outputs_of
@@ -60,7 +61,7 @@ def module_case(inspection: Inspection, fault: Fault) -> ModuleCase:
     part, dtype = readings.floor.model.module.get_submodule(path), expected.dtype
     stored = {f"weights.{name}": weight for name, weight in (*part.named_parameters(), *part.named_buffers())}
     tensors = {f"inputs.{name}": tensor for name, tensor in _inputs(call).items()} | stored
-    tensors |= {"expected": true.to(dtype), "actual": rows(output).to(dtype), **_tolerances(reading, shown, judged)}
+    tensors |= {"expected": true.to(dtype), "actual": rows(output).to(dtype), **_tolerances(reading, judged)}
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     error = reading.error[judged]
     fails = (error / tensors["tolerance"][judged]).median() > 1 or (error > tensors["limit"][judged]).any()
@@ -74,9 +75,12 @@ def _called(model: Model, path: str, call: _Call) -> Tensor:
         return next(outputs_of(model.module.get_submodule(path)(*args, **named)))[1]
 
 
-def _tolerances(own: Reading, shown: Reading, judged: Tensor) -> dict[str, Tensor]:
-    usual, any_one = shown.bounds
-    return {"tolerance": (usual * own.floor).float(), "limit": (any_one * own.peak_floor).float(), "judged": judged}
+def _tolerances(own: Reading, judged: Tensor) -> dict[str, Tensor]:
+    return {
+        "tolerance": (MODULE_TYPICAL * own.floor).float(),
+        "limit": (MODULE_TOKEN * own.peak_floor).float(),
+        "judged": judged,
+    }
 
 
 def _inputs(call: _Call) -> dict[str, Tensor]:

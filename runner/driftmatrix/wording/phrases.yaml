@@ -407,6 +407,7 @@ missing_bias: the bias is left out
 output_scale: the output is {{ factor|number('.6g') }} times what it should be
 unmatched.mapped: activation.map leaves it out.
 unmatched.shape: Its shape {{ shape }} is not {{ tokens|join(' or ') }} tokens by the width of any module.
+unmatched.short: One token is too few to match it by value.
 unmatched.repeats: It repeats {{ site }}, which another tensor shows.
 unmatched.unlike: It is like no module's output, and putting it in one's place does not give the tensors after it.
 unmatched.contradicted: The tensors after it were not computed from it, so it is not that module's output.

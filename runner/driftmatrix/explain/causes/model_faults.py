@@ -16,7 +16,7 @@ from driftmatrix.statement import Statement, state
 _PIECES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelFault:
     cause: str
     found: Statement
@@ -55,7 +55,7 @@ def slight_faults(case: Case) -> Iterator[ModelFault | Fitted]:
         def scaled(factor: float) -> ModelFault:
             return turning("rope_theta.scaling", rope.frequencies.double() / factor, scaling=factor)
 
-        others = (rope.base * factor for factor in (0.8, 2, 0.3))
+        others = (rope.base * factor for factor in (0.8, 2, 10, 0.3, 0.1, 0.01))
         yield Fitted(rebased, Setting(rope.base, tuple(dict.fromkeys([*others, 1e4, 1e6])), power=-0.1), 0.01)
         yield Fitted(scaled, Setting(1.0, (1.02, 2, 4, 8), power=-1), 0.001)
         if not torch.allclose(plain := rope.base**-exponents, rope.frequencies.double(), rtol=1e-4, atol=0):

@@ -154,13 +154,15 @@ def project(case: Case, others: Iterable[Case]) -> Diagnosis | None:
     """The fault that explains most of live's error, if it is confirmed. `others` are the cell's other requests."""
     drifts, projection = case.judgement.verdict == "drift", Projection(case)
     falls: list[tuple[float, ModelFault]] = []
-    for fault in projection.faults(gross=drifts):
-        falls.append((projection.fall(fault), fault))
-        if falls[-1][0] > PROJECTION.decisive and projection.left(fault) is not None:
-            break
+    left = cache(projection.left)
+    with case.reference.weights.staying_wide(case.cell.reference_device):
+        for fault in projection.faults(gross=drifts):
+            falls.append((projection.fall(fault), fault))
+            if falls[-1][0] > PROJECTION.decisive and left(fault) is not None:
+                break
     falls = sorted((pair for pair in falls if pair[0] >= PROJECTION.fall), key=lambda pair: -pair[0])
     for fall, fault in falls[:3]:
-        if (ratio := projection.left(fault)) is not None and (drifts or _shows_again(fault, others)):
+        if (ratio := left(fault)) is not None and (drifts or _shows_again(fault, others)):
             said = {"ratio": ratio, "other_positions": (), "part": None, "decoder_only": fault.decoder_only}
             detail = state("fitted", name=fault.cause, fit=fault.found, **said, fall=fall)
             rivals = (other.cause for size, other in falls if size > fall / 1.1 and other.cause != fault.cause)

@@ -75,9 +75,9 @@ def inspect(case: Case, with_cache: bool = True, explain: bool = True) -> Inspec
     matching = match(bench, viewer, activations, read_activation_map(path, layout.layers) if path else {})
     if not with_cache:
         _cut_to_prompt(bench, matching)
-    floors = stock_floors(case, numerics, stored)
-    readings = Readings(bench, next(floors))
-    readings.take(floors)
+    floor, *others = stock_floors(case, numerics, stored)
+    readings = Readings(bench, floor)
+    readings.take(others)
     for view in readings.contradicted:
         if matching.by.pop(view, None):
             matching.unmatched[view.label] = state("unmatched.contradicted")

@@ -40,7 +40,9 @@ class Explainer:
     def search(self, cheap: bool) -> list[Explained]:
         """All that fit, the best first, and one for each module and cause."""
         paths = self._paths()
-        effort = 0 if cheap else 2 if len(self.conviction.suspects) == 1 else 1
+        module = self.readings.bench.oracle.model.module
+        weighted = sum(kind_of(module.get_submodule(path)) in ("linear", "norm") for path in self.conviction.suspects)
+        effort = 0 if cheap else 2 if weighted <= 1 else 1
         found = [one for path in paths for guess in self._guesses(path, effort) if (one := self.confirmed(guess, path))]
         best = min((one.ratio for one in found), default=0)
         found.sort(key=lambda one: (one.ratio > 1.1 * best, one.guess.cause == "output_scale"))
@@ -56,7 +58,7 @@ class Explainer:
 
     def _guesses(self, path: str, effort: int) -> Iterator[Guess]:
         bench, site = self.readings.bench, self.conviction.site
-        for guess in guesses(bench.oracle.model, bench.layout, path, effort):
+        for guess in guesses(bench.oracle.model, bench.layout, path, effort, bench.numerics.compute):
             if isinstance(guess, Guess):
                 yield guess
             elif value := self._fitted(guess, path):

@@ -59,8 +59,11 @@ class Family:
     setting: Setting
 
 
-def guesses(model: Model, layout: Layout, path: str, effort: int) -> Iterator[Guess | Family]:
-    """`effort` is 0 for the cheap ones, 1 where live shows activations, and 2 where this module is the only suspect."""
+def guesses(model: Model, layout: Layout, path: str, effort: int, dtype: torch.dtype) -> Iterator[Guess | Family]:
+    """`effort` is 0 for the cheap ones, 1 where live shows activations, and 2 where only one suspect has weights.
+
+    `dtype` is what live computes in.
+    """
     part = model.module.get_submodule(path)
     kind = kind_of(part)
     if f"{path}:query" in layout.by_name:
@@ -75,6 +78,7 @@ def guesses(model: Model, layout: Layout, path: str, effort: int) -> Iterator[Gu
         yield from _of_norm(epsilon_in(part))
     if kind == "linear":
         yield from _of_matrix(model, layout, path, effort)
+        yield from _narrow_sums(weight_of(model, path).shape[1], dtype) if effort == 2 else ()
     if kind in ("norm", "linear"):
         yield from _misplaced(model, layout, path, effort)
         if getattr(part, "bias", None) is not None:
@@ -171,8 +175,6 @@ def _of_matrix(model: Model, layout: Layout, path: str, effort: int) -> Iterator
                 yield _weight("lost_shard", found, partial(torch.index_fill, dim=axis, index=shard, value=0))
     if effort:
         yield from _quantized(outputs, inputs, effort)
-    if effort == 2:
-        yield from _narrow_sums(inputs)
 
 
 def permuted(rows: Tensor, order: str | None = None) -> Guess:
@@ -201,12 +203,14 @@ def _on_grid(grid: str, group: int | None, dtype: torch.dtype, weight: Tensor) -
     return on_grid(weight.to(dtype), grid, group)
 
 
-def _narrow_sums(inputs: int) -> Iterator[Guess]:
+def _narrow_sums(inputs: int, compute: torch.dtype) -> Iterator[Guess]:
     def summed(
         dtype: torch.dtype, block: int, rounded: bool, model: Model, path: str, x: Tensor, _own: Tensor
     ) -> Tensor:
         total, bias = torch.zeros((), dtype=dtype), model.module.get_submodule(path).bias
-        for values, weights in zip(x.split(block, -1), weight_of(model, path).split(block, -1), strict=True):
+        for values, weights in zip(
+            x.to(compute).split(block, -1), weight_of(model, path).split(block, -1), strict=True
+        ):
             term = values.double() @ weights.double().T
             total = (total + (term.to(dtype) if rounded else term)).to(dtype)
         return total if bias is None else total + bias

@@ -58,6 +58,8 @@ class _Matcher:
         self._repeats: dict[str, Site] = {}
         self._tried: set[tuple[str, Site]] = set()
         self._trials = _TRIALS
+        self._far: set[View] = set()
+        """Known to belong to other layers than those being searched."""
 
     def free(self) -> list[View]:
         labels, splits = {view.label for view in self.by}, {view.name: view.split for view in self.by}
@@ -75,6 +77,10 @@ class _Matcher:
         """A tensor that can be read in several ways waits for `search`. So does the last layer's output where the final
         norm's is not shown, since transformers' own `hidden_states` has the one in place of the other."""
         layout, by_label = self.layout, self._by_label(self.free())
+        if self.stated and not any(label in by_label or label in self.views for label in self.stated):
+            raise InputError(
+                f"activation.map: live has no activation named {next(iter(self.stated))}, nor any other in it."
+            )
         for label, target in self.stated.items():
             if target and (label in by_label or label in self.views):
                 if target not in layout.by_name:
@@ -100,9 +106,12 @@ class _Matcher:
 
     def search(self, layer: int) -> None:
         """Places what it can in one layer. The next layer is run too, so that nothing is taken that belongs there."""
+        patterns, free = self._patterns(), self.free()
+        homes = {view: self._repeats.get(view.label) or patterns.site_of(view.label) for view in free}
+        self._far = {view for view, home in homes.items() if home and not -1 <= home.layer - layer <= 2}
         while True:
             computed = self.bench.run(self.bench.oracle, layer, layer + 1)
-            apart = self._distances(computed, self.free())
+            apart = self._distances(computed)
             nearest = self._nearest(apart)
             if not (
                 self._by_value(layer, nearest)
@@ -138,7 +147,12 @@ class _Matcher:
     ) -> bool:
         """Tries the tensors that resemble a site here. If live and the oracle have parted, it tries the others too."""
         before = self._fit(computed, self.bench.placed, nearest)
-        here = [pair for pair in apart if pair[1].layer == layer and self._is_open(*pair)]
+        taken = self.bench.views()
+        here = [
+            (view, site)
+            for view, site in apart
+            if site.layer == layer and not any(map(view.overlaps, taken.get(site, ())))
+        ]
         alike = [near for near in nearest.values() if near[0] < _ALIKE and near[2].layer == layer]
         for _, view, _ in sorted(alike, key=lambda near: near[2].node):
             pairs = sorted((pair for pair in here if pair[0] is view and apart[pair] < _ALIKE), key=apart.__getitem__)
@@ -161,8 +175,9 @@ class _Matcher:
             self._trials -= proven
             placed = {**self.bench.placed, view: site}
             computed = self.bench.run(self.bench.oracle, site.layer, site.layer + 1, placed)
-            after = self._fit(computed, placed, self._nearest(self._distances(computed, self.free())))
-            moves = [(before[key], after[key]) for key in before if key in after and key != view.label]
+            after = self._fit(computed, placed, self._nearest(self._distances(computed)))
+            own = {one.label for one in self.views[view.name]}
+            moves = [(before[key], after[key]) for key in before if key in after and key not in own]
             if not proven or any(now < min(_SAME, was / 3) for was, now in moves):
                 gains[view, site] = sum(math.log(_within(was) / _within(now)) for was, now in moves)
         best = max(gains, key=gains.__getitem__, default=None)
@@ -176,31 +191,34 @@ class _Matcher:
                 _, live, (ours,) = self.bench.beside([view], computed.values[site])
                 fit[view] = float(distance(*(x - x.mean(-1, keepdim=True) for x in (live, ours))))
             elif site in computed.values:
-                fit.update(zip([view], self._apart([view], computed.values[site]), strict=False))
+                fit.update(zip([view], self._apart(self._sketched([view]), view, computed.values[site]), strict=False))
         return fit
 
-    def _distances(self, computed: Computed, views: Iterable[View]) -> dict[tuple[View, Site], float]:
+    def _distances(self, computed: Computed) -> dict[tuple[View, Site], float]:
         groups: defaultdict[object, list[View]] = defaultdict(list)
-        for view in views:
+        for view in (view for view in self.free() if view not in self._far):
             groups[view.width, view.whole, view.rows].append(view)
+        stacked = [(group, self._sketched(group)) for group in groups.values()]
         return {
             (view, site): apart
             for site, values in computed.values.items()
-            for group in groups.values()
-            if group[0].fits(site) and site.port != "logits" and (not site.repeats or self._named(site.name))
-            for view, apart in zip(group, self._apart(group, values), strict=False)
+            for group, sketches in stacked
+            if group[0].fits(site) and site.port != "logits" and (not site.repeats or site.name in self.views)
+            for view, apart in zip(group, self._apart(sketches, group[0], values), strict=False)
             if not site.repeats or view.label == site.name
         }
 
-    def _apart(self, views: list[View], values: Tensor) -> list[float]:
-        """Of views that have the same rows; empty if the site has none of those."""
-        for view in views:
-            if view not in self._sketches:
-                sketch = view.read()[view.sketch_rows - view.rows.start]
-                self._sketches[view] = sketch if view.whole else sketch.float()
-        rows = views[0].sketch_rows - (len(self.bench.ids) - len(values))
-        live = torch.stack([self._sketches[view] for view in views])[:, rows >= 0]
-        return distance(live, values[rows[rows >= 0]]).tolist() if live.numel() else []
+    def _sketched(self, views: list[View]) -> Tensor:
+        for view in (view for view in views if view not in self._sketches):
+            sketch = view.read()[view.sketch_rows - view.rows.start]
+            self._sketches[view] = sketch if view.whole else sketch.float()
+        return torch.stack([self._sketches[view] for view in views])
+
+    def _apart(self, sketches: Tensor, view: View, values: Tensor) -> list[float]:
+        """`sketches` are of views that have the rows of `view`. It is empty if the site has none of those."""
+        rows = view.sketch_rows - (len(self.bench.ids) - len(values))
+        skipped = int((rows < 0).sum())
+        return distance(sketches[:, skipped:], values[rows[skipped:]]).tolist() if skipped < len(rows) else []
 
     def _nearest(self, apart: dict[tuple[View, Site], float]) -> dict[str, _Near]:
         nearest: dict[str, _Near] = {}
@@ -224,12 +242,10 @@ class _Matcher:
         found = {view.label: self.bench.placed[view] for view, by in self.by.items() if by in ("value", "effect")}
         return Patterns.of(self.layout, found)
 
-    def _is_open(self, view: View, site: Site) -> bool:
-        return not any(other is site and view.overlaps(taken) for taken, other in self.bench.placed.items())
-
     def _place(self, view: View, site: Site, by: By) -> bool:
         clash = any(one.name == view.name and (one.split != view.split or one.part == view.part) for one in self.by)
-        if clash or not view.fits(site) or not self._is_open(view, site):
+        taken = any(other is site and view.overlaps(one) for one, other in self.bench.placed.items())
+        if clash or taken or not view.fits(site):
             return False
         self.bench.placed[view], self.by[view] = site, by
         return True
@@ -246,6 +262,8 @@ class _Matcher:
         for label in dict.fromkeys([*left, *(view.label for view in self.free() if view.name in used)]):
             if not self.stated.get(label, label):
                 unmatched[label] = state("unmatched.mapped")
+            elif label in self.views and not self.views[label] and viewer.total == 1:
+                unmatched[label] = state("unmatched.short")
             elif label in self.views and not self.views[label]:
                 counts = sorted({viewer.prompt, viewer.total})
                 unmatched[label] = state("unmatched.shape", shape=shape_of(label), tokens=counts)

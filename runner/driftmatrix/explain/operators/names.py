@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from driftmatrix.models.sites import Layout, Site
 
@@ -11,10 +12,11 @@ _AGREEING = 2
 """Layers that must agree before their names count as a pattern."""
 
 
-def templates(label: str) -> Iterator[tuple[str, int]]:
+@lru_cache(2**16)
+def templates(label: str) -> list[tuple[str, int]]:
     """`label` with `{n}` in place of one of its numbers, and that number. Any of them may count the layers."""
-    for found in re.finditer(r"\d+", re.sub(r"\[(\d+:\d+|part .*)\]$", "", label)):
-        yield f"{label[: found.start()]}{{n}}{label[found.end() :]}", int(found[0])
+    numbers = re.finditer(r"\d+", re.sub(r"\[(\d+:\d+|part .*)\]$", "", label))
+    return [(f"{label[: found.start()]}{{n}}{label[found.end() :]}", int(found[0])) for found in numbers]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Patterns:
 
 def folded(layout: Layout, label: str, site: Site | None) -> tuple[str, str | None]:
     """The two names with `{n}` for the layer, as in `activation.map`, so that the layers can share a line."""
-    options = list(templates(label))
+    options = templates(label)
     if site is None:
         return (options[0][0] if options else label), None
     for template, number in sorted(options, key=lambda option: abs(option[1] - site.layer)):

@@ -1,6 +1,6 @@
 """Judges every site that live shows, a layer at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,9 +11,6 @@ from driftmatrix.judge.bounds import BOUNDS, IMPROVEMENT
 from driftmatrix.judge.modules import Reading
 from driftmatrix.judge.ratio import rms, rounding
 from driftmatrix.models.sites import Site
-
-_OUT_OF_REACH = 100.0
-"""No stock way to compute a module comes near this many times the floor."""
 
 
 @dataclass
@@ -30,19 +27,19 @@ class Readings:
     def wrong(self) -> list[Site]:
         return [site for site, reading in self.by_site.items() if reading.off]
 
-    def take(self, other_floors: Iterable[Runner]) -> None:
-        self._walk()
-        while doubtful := self._contradicted():
-            roles = {self.bench.layout.role(site.name) for site in doubtful}
+    def take(self, other_floors: Sequence[Runner]) -> None:
+        while True:
+            self._walk()
+            for runner in other_floors:
+                if self.wrong:
+                    self.reconsider(self.wrong, runner)
+            if not (doubtful := self._contradicted()):
+                return
+            roles, wrong = {self.bench.layout.role(site.name) for site in doubtful}, self.wrong
             for view, site in list(self.bench.placed.items()):
-                if self.bench.layout.role(site.name) in roles and site in self.wrong:
+                if self.bench.layout.role(site.name) in roles and site in wrong:
                     del self.bench.placed[view]
                     self.contradicted.append(view)
-            self._walk()
-        for runner in other_floors:
-            if not (near := [site for site in self.wrong if self.by_site[site].ratio < _OUT_OF_REACH]):
-                break
-            self.reconsider(near, runner)
 
     def behind(self, site: Site) -> tuple[set[int], set[int]]:
         """The operations that make the site from what live shows, at the tokens where it is wrong; and from which."""
@@ -65,15 +62,13 @@ class Readings:
                 truth, floor = (bench.run(runner, layer, layer) for runner in (bench.oracle, self.floor))
             for site, shown in here.items():
                 if len((reading := bench.reading(site, shown, truth, floor)).rows):
-                    self.by_site[site] = self._classed(site, reading)
+                    self.by_site[site] = replace(reading, by_token=self._follows_known_choices(site, reading))
 
-    def _classed(self, site: Site, reading: Reading) -> Reading:
+    def _follows_known_choices(self, site: Site, reading: Reading) -> bool:
         layout = self.bench.layout
-        region = {node for at in {int(reading.rows[0]), int(reading.rows[-1])} for node in self._behind(site, at)[0]}
-        working = [layout.operations[node] for node in region if layout.operations[node].scope]
-        routers = {layout.layer_of(one.scope or "") for one in working if one.name == "topk"}
-        single = len(working) == 1 and working[0].is_linear and site.port != "logits"
-        return replace(reading, single=single, by_token=routers <= self.routed)
+        ends = {int(reading.rows[0]), int(reading.rows[-1])} if layout.routers else ()
+        region = (layout.operations[node] for at in ends for node in self._behind(site, at)[0])
+        return {layout.layer_of(one.scope or "") for one in region if one.name == "topk"} <= self.routed
 
     def _follow_routers(self, layer: int, here: dict[Site, list[View]], truth: Computed, floor: Computed) -> bool:
         """Makes both sides take live's experts: those that it shows, or at a near tie the one that fits its output."""
@@ -124,7 +119,7 @@ class Readings:
                     span = (site.layer, follower.layer, placed)
                     truth, floor = (bench.run(runner, *span) for runner in (bench.oracle, self.floor))
                     before = self.by_site[follower]
-                    now = replace(bench.again(follower, views[follower], before, truth, floor), single=False)
+                    now = bench.again(follower, views[follower], before, truth, floor)
                     if not now.off and IMPROVEMENT * now.error.norm() < before.error.norm():
                         return group
         return []

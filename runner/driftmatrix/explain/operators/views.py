@@ -13,7 +13,7 @@ from driftmatrix.kv.cache import joined
 from driftmatrix.models.sites import Layout, Site
 from driftmatrix.trace import Trace
 
-_SKETCH = 12
+_SKETCH = 9
 """Tokens on which tensors are matched."""
 _LOGPROBS = 5
 """With fewer at a step, too little is left once they are centred."""
@@ -44,7 +44,9 @@ class View:
 
     @property
     def sketch_rows(self) -> Tensor:
-        return torch.linspace(self.rows[0], self.rows[-1], min(_SKETCH, len(self.rows))).round().long()
+        """Without the first token, which is the attention sink, and looks much the same in most layers."""
+        rows = self.rows[1:] if self.rows.start == 0 and len(self.rows) > 1 else self.rows
+        return torch.linspace(rows[0], rows[-1], min(_SKETCH, len(rows))).round().long()
 
     def overlaps(self, other: "View") -> bool:
         return self.rows.start < other.rows.stop and other.rows.start < self.rows.stop
@@ -63,7 +65,10 @@ class Viewer:
     """Tokens that live went on for after those, as past an end token."""
 
     def of(self, name: str, tensors: Mapping[str, Tensor]) -> list[View]:
-        """The plainest first. The tensor is read again whenever a view is, since it may be in a file."""
+        """The plainest first. The tensor is read again whenever a view is, since it may be in a file.
+
+        The first token alone cannot be matched by value, and so needs transformers' name.
+        """
         tensor, views = tensors[name], []
         widths, whole = {site.width for site in self.layout.sites}, not tensor.is_floating_point()
         shape = tensor.shape if tensor.ndim > 1 else torch.Size((1, *tensor.shape))
@@ -81,6 +86,7 @@ class Viewer:
                         View(name, rows, len(columns), partial(read, axis, len(rows), columns), part, number)
                         for part, columns in split
                     ]
+        views = [view for view in views if view.rows != range(1) or name in self.layout.by_name]
         return sorted(views, key=lambda view: (view.split > 0, -len(view.rows)))
 
     def _rows(self, count: int) -> list[range]:

@@ -1,0 +1,79 @@
+"""When activations are asked for, and how routes give them."""
+
+from pathlib import Path
+
+import pytest
+
+from driftmatrix.selftest.planted import Fault, PlantedRoute
+from tests.cells import ROOT, SMOLLM2, audit, session
+from tests.explain.operators.hooked import after
+
+STOCK = f"{ROOT}/tests/engines.py:Stock"
+
+
+def calls(tiny):
+    return session(tiny()).out / "calls"
+
+
+def stock(tiny, fault, **keys):
+    return audit(tiny(), engine=STOCK, options={"fault": fault, "log": str(calls(tiny))}, **keys)
+
+
+@pytest.mark.parametrize(
+    ("fault", "activations", "hooked", "operator"),
+    [
+        (False, "auto", 0, None),
+        (False, True, 1, None),
+        (True, "auto", 1, "model.layers.1.mlp.act_fn"),
+        (True, False, 0, None),
+    ],
+)
+def test_a_torch_engine_is_hooked_for_one_request_when_it_drifts_or_on_request(
+    tiny, fault, activations, hooked, operator
+):
+    calls(tiny).write_text("")
+    record = stock(tiny, fault, input=20, requests=3, concurrency=3, activations=activations)
+    assert calls(tiny).read_text().splitlines() == ["3 False", *["1 True"] * hooked]
+    assert (record["verdict"], record["operator"]) == ("drift" if fault else "noise", operator)
+    assert sum(bool(request["modules"]) for request in record["requests"]) == hooked
+
+
+@pytest.mark.parametrize(
+    "keys", [{"width": 16, "padding": "left"}, {"width": 64}, {"width": 16, "prefill": "graph"}], ids=str
+)
+def test_the_built_in_route_shows_its_prefill_and_its_decoding_without_pads(tiny, keys):
+    modules = audit(tiny(), activations=True, requests=1, **keys)["requests"][0]["modules"]
+    assert len(modules["readings"]) > 3 * 16
+    assert max(reading["ratio"] for reading in modules["readings"]) < 2
+
+
+def test_a_fault_of_the_built_in_decoder_is_named_without_being_asked(tiny):
+    fault = Fault(decoder=after("model.layers.0.mlp.down_proj", lambda output: output * 1.5))
+    record = audit(tiny(), lambda cell, kept: PlantedRoute(cell, kept, fault))
+    assert (record["operator"], record["stage"]) == ("model.layers.0.mlp.down_proj", "decode")
+    assert "in the decode steps only" in record["finding"] and "1.5 times what it should be" in record["finding"]
+
+
+@pytest.mark.parametrize("keep", [True, "only"])
+def test_a_kept_trace_has_the_activations_and_gives_the_same_operator(tiny, keep):
+    record = stock(tiny, True, input=20, requests=1, keep_traces=keep, activations=True)
+    file = Path(session(tiny()).out, record["requests"][0]["trace_files"][-1])
+    assert audit(tiny(), file=str(file), recorded=True)["operator"] == "model.layers.1.mlp.act_fn"
+
+
+def test_activations_survive_an_output_that_is_cut_at_an_end_token(tiny):
+    model = tiny(eos_token_id=audit(tiny(), requests=1)["requests"][0]["live"]["ids"][0])
+    keys = {"engine": f"{ROOT}/examples/engine.py:Engine", "requests": 1, "eos": "stop", "activations": True}
+    (request,) = audit(model, **keys)["requests"]
+    assert (len(request["live"]["ids"]), request["modules"]["unmatched"]) == (1, [])
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_very_short_prompt_is_matched_rightly_or_not_at_all(tokens):
+    record = audit(SMOLLM2, prefill="graph", width=2, input=tokens, output=1, requests=1, activations=True)
+    assert (record["verdict"] in ("noise", "exact"), record["operator"]) == (True, None), record["finding"]
+
+
+def test_a_route_that_cannot_show_them_says_so(tiny):
+    record = audit(tiny(), engine=f"{ROOT}/tests/engines.py:CacheOnly", requests=1, activations=True)
+    assert "activations=true had no effect" in record["finding"]

@@ -43,3 +43,18 @@ def test_one_logprob_a_step_shows_a_fault_far_under_bf16s_rounding():
                 yield request, replace(trace, top=top)
 
     assert audited("ctranslate2", Faulty, precision="fp32", requests=1)["verdict"] == "drift"
+
+
+def test_mlx_is_hooked_with_no_further_code_and_its_faulty_modules_are_named(tmp_path):
+    (tmp_path / "faulty.py").write_text(
+        f"import sys\nsys.path.append({str(ROOT / 'examples')!r})\nimport mlx_engine\n\n"
+        "def Engine(model, precision, width):\n"
+        "    engine = mlx_engine.Engine(model, precision, width)\n"
+        "    layers = engine.model.model.layers\n"
+        "    layers[4].self_attn.scale *= 1.2\n"
+        "    layers[20].mlp.down_proj.weight[:144] = 0\n"
+        "    return engine\n"
+    )
+    record = audit(SMOLLM2, engine=f"{tmp_path}/faulty.py:Engine", precision="fp32", input=8, output=4, requests=1)
+    found = [(one["path"], one["parameters"]["explanation"]["name"]) for one in record["requests"][0]["operators"]]
+    assert found == [("model.layers.4.self_attn", "attention_scale"), ("model.layers.20.mlp.down_proj", "lost_shard")]

@@ -62,3 +62,40 @@ def test_text_stays_text(tmp_path, format):
 def test_a_format_without_changes_is_bad_input(changes):
     with pytest.raises(InputError, match="table, md, json"):
         render_changes(changes, "junit")
+
+
+@pytest.mark.parametrize(
+    ("route", "key", "was", "now"),
+    [
+        ({"server": "vllm"}, "server.url", "http://127.0.0.1:1", "http://127.0.0.1:2"),
+        ({"prefill": "command"}, "prefill.command", ["old/prefill"], ["new/prefill"]),
+        ({}, "engine", "old.py:Engine", "new.py:Engine"),
+        ({"engine": "my.py:Engine"}, "engine.options.library", "old.so", "new.so"),
+        ({"recorded": True}, "file", "old/log.jsonl", "new/log.jsonl"),
+    ],
+)
+def test_two_builds_are_compared_and_what_differed_is_said(tmp_path, route, key, was, now):
+    def run(name, value, verdicts):
+        cells = ({**cell(output=output), **route, key: value} for output in (8, 16))
+        return audit_of(tmp_path / name, *map(record, cells, verdicts))
+
+    changes = compare(run("new", now, ["noise", "noise"]), run("old", was, ["drift", "noise"]))
+    assert ([(one.kind, one.new.cell["output"]) for one in changes.cells], changes.unchanged) == ([("better", 8)], 1)
+    assert f"Matched although {key} differs" in render_changes(changes, "table")
+    assert list(json.loads(render_changes(changes, "json"))["differing_keys"]) == [key]
+
+
+def test_a_cell_with_two_equally_good_partners_gets_neither(tmp_path):
+    def run(name, *engines):
+        return audit_of(tmp_path / name, *(record({**cell(), "engine": engine}) for engine in engines))
+
+    assert "no cell in common" in compare(run("new", "c.py:E"), run("old", "a.py:E", "b.py:E")).summary
+
+
+def test_a_kernel_axis_is_kept_apart_when_the_engine_moves(tmp_path):
+    def run(name, *verdicts):
+        cells = ({**cell(), "engine": f"{name}.py:E", "engine.options.kernel": kernel} for kernel in "ab")
+        return audit_of(tmp_path / name, *map(record, cells, verdicts))
+
+    (change,) = compare(run("new", "noise", "noise"), run("old", "noise", "drift")).cells
+    assert (change.kind, change.label) == ("better", "engine.options.kernel=b")

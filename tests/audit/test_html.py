@@ -7,6 +7,7 @@ from driftmatrix.audit.formats import render
 from driftmatrix.audit.to_html import ROWS_AT_FIRST
 from tests.audit.browser import chromium, find_chromium
 from tests.audit.builder import audit_of, cell, hostile, mixed, output, record, request
+from tests.explain.operators.hooked import judged, noisy, only, reweigh, run
 
 pytestmark = pytest.mark.skipif(find_chromium() is None, reason="no chromium on PATH")
 
@@ -135,3 +136,15 @@ def test_cells_past_the_first_page_can_be_found_and_opened(show, tmp_path):
     page.fill("#find", f"input={last}")
     page.locator("#cells tbody:not([hidden]) a").click()
     expect(page.locator("#detail")).to_contain_text("never ran")
+
+
+def test_the_picture_of_modules_marks_the_wrong_one_and_the_matching_is_listed(show, tiny, tmp_path):
+    tensors, shown = run(tiny(), reweigh("model.layers.1.mlp.up_proj", noisy))
+    own = {name.replace("model.layers.", "<b>"): tensor for name, tensor in only(shown, "_proj$|layernorm$").items()}
+    page = show(audit_of(tmp_path / "run", judged(tiny(), tmp_path, tensors, own)), "#cell-1")
+    squares = page.locator("#module-map .heat")
+    worst = max(squares.all(), key=lambda square: float(square.get_attribute("fill-opacity")))
+    assert (squares.count(), page.locator("#module-map .over").count()) == (3 * 9 + 1, 1)
+    assert worst.text_content().startswith("model.layers.1.mlp.up_proj:")
+    page.get_by_text("How the activations were matched").click()
+    expect(page.locator("dialog tr", has_text="<b>{n}.mlp.up_proj")).to_contain_text("model.layers.{n}.mlp.up_proj")

@@ -208,6 +208,15 @@ def test_a_real_llama_server_gets_the_right_verdict(tmp_path, kind, precision, v
     assert (record["verdict"], record["cause"]) == (verdict, cause), record["finding"]
 
 
+@pytest.mark.llama
+def test_a_real_llama_server_with_a_slightly_wrong_rope_base_is_found_under_the_bound():
+    with serving("f16", flags=["--rope-freq-base", 80000]) as url:
+        record = audit(SMOLLM2, server="llamacpp", server_url=url, input=32)
+    assert (record["verdict"], record["cause"]) == ("drift", "rope_theta"), record["finding"]
+    fitted = next(request["cause"] for request in record["requests"] if request["cause"])["parameters"]
+    assert fitted["base"] == pytest.approx(80000, rel=0.02)
+
+
 def test_one_bad_reply_does_not_hide_the_drift_of_the_others(tiny, fake):
     replies = iter([None, None, b"not json"])
     with fake("vllm", theta=50.0, tamper=lambda _reply: next(replies)) as server:

@@ -4,6 +4,7 @@ import pytest
 
 from driftmatrix import load_audit
 from driftmatrix.cli.main import main
+from driftmatrix.explain import operators
 from driftmatrix.judge import bounds
 from driftmatrix.selftest import trials
 from driftmatrix.selftest.score import wilson
@@ -44,3 +45,17 @@ def test_a_blind_judge_fails_the_self_test(selftest, monkeypatch):
 def test_the_interval_is_wilsons():
     assert wilson(0, 300) == pytest.approx((0, 0.01264), abs=1e-5)
     assert wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+
+
+def test_faults_inside_modules_are_placed_and_healthy_runs_raise_no_alarm(selftest):
+    code, printed = selftest("llama", "plant=operators", "faults=14", "healthy=7", "input=16", "output=6")
+    assert code == 0, printed
+    assert re.search(r"wrong module +0/14 ", printed) and re.search(r"false alarms +0/7 ", printed)
+    planted, right = map(int, re.search(r"10 to inf +(\d+) +(\d+)", printed).groups())
+    assert right == planted > 7
+
+
+def test_naming_the_wrong_module_fails_the_self_test(selftest, monkeypatch):
+    monkeypatch.setattr(operators, "enclosing", lambda _paths: "model.rotary_emb")
+    code, printed = selftest("llama", "plant=operators", "faults=4", "healthy=0", "input=16", "output=4")
+    assert (code, "WRONG" in printed) == (1, True)

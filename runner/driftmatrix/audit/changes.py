@@ -21,7 +21,7 @@ Kind = Literal["worse", "better", "changed", "only in new", "only in baseline"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _WHERE = ("server.url", "server.compare_url", "server.api_key_env", "engine", "engine.python", "prefill.command")
-_HOW = (*_WHERE, "server.model", "file", "activations", "activation.map")
+_HOW = (*_WHERE, "server.model", "model.revision", "file", "activations", "activation.map")
 _OVERLOOKED = (_WHERE, _HOW, (*_HOW, OPTION_PREFIX))
 """Keys that say which build ran and not what it was asked, in the order in which they are overlooked."""
 

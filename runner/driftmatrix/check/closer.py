@@ -64,9 +64,11 @@ def _from_modules(
     result: RequestResult, case: Case, judged: Callable[[Trace], Case], inspected: Inspected
 ) -> RequestResult:
     asked, cause, first = case.cell.activations, _cause(result), case
-    if asked is False or cause in _OUTSIDE_THE_MODEL:
-        return result.noting(state("note.unread", names=["activations"]) if case.live.activations else None)
-    if not case.live.activations and (asked is True or (result.verdict == "drift" and cause not in _ONLY_STORED)):
+    if case.live.activations and (asked is False or cause in _OUTSIDE_THE_MODEL):
+        result = result.noting(state("note.unread", names=["activations"]))
+        case = first = replace(case, live=replace(case.live, activations={}))
+    wanted = asked is True or (asked == "auto" and result.verdict == "drift" and cause not in _ONLY_STORED)
+    if wanted and not case.live.activations and cause not in _OUTSIDE_THE_MODEL:
         if not case.can("observe"):
             result = result.noting(state("note.no_activations", route=case.route.label) if asked is True else None)
         elif asked is not True and (size := _bytes(case)) > _MOST_BYTES:

@@ -2,8 +2,9 @@
 
     python -m benchmarks.projection [NAME ...] [--cells 8] [--prompts plain]
 
-For a healthy server, every fault that can hide under the bounds is tried on every request, whatever its ratio. The
-largest factor by which one cuts the error sets `PROJECTION`. Each cell is also audited as a user's would be.
+Two more healthy runs are of stock transformers with eager attention. For a healthy route, every fault that can
+hide under the bounds is tried on every request, whatever its ratio. The largest factor by which one cuts the error
+sets `PROJECTION`. Each cell is also audited as a user's would be.
 """
 
 import argparse
@@ -11,15 +12,18 @@ import random
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.false_alarms import SMALL
+from benchmarks.false_alarms import PYTHIA, SMALL
 from driftmatrix.check.cell import check_cell
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.explain.causes.projection import Projection
 from driftmatrix.plan.cell import Cell
 from driftmatrix.routes import make_route
+from driftmatrix.routes.paged.route import PagedRoute
 from driftmatrix.session import Session
+from driftmatrix.trace import Trace
 from driftmatrix.wording import words
 from tests.llama_server import serving
 
@@ -35,13 +39,24 @@ FAULTY = {
 }
 
 
-def measure(name, url, cells, prompts, session):
+STOCK = {"eager": SMALL, "pythia-eager": PYTHIA}
+
+
+class LogprobsOnly(PagedRoute):
+    """The built-in route, showing what a server would."""
+
+    def serve(self, requests):
+        for request, trace in super().serve(requests):
+            best = trace.logits.float().log_softmax(-1).topk(10)
+            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            yield request, Trace(trace.tokens, top=tuple(dict(zip(*pair, strict=True)) for pair in pairs))
+
+
+def measure(name, make, cells, prompts):
     rng, outcomes, falls, seconds = random.Random(name), Counter(), [], Counter()
     for _ in range(cells):
         keys = {"input": rng.choice([16, 32, 64, 96]), "output": rng.choice([16, 24, 32]), "requests": 24}
-        route = make_route(
-            Cell(SMALL).but(server="llamacpp", server_url=url, prompts=prompts, probes=(), **keys), session
-        )
+        route = make(prompts=prompts, probes=(), **keys)
         cases, marks = [], [time.perf_counter()]
 
         def watch(case, cases=cases, marks=marks):
@@ -52,23 +67,34 @@ def measure(name, url, cells, prompts, session):
         seconds.update(verdict=marks[-1] - marks[0] - result.live_seconds, search=time.perf_counter() - marks[-1])
         outcomes[result.leader.verdict, result.cause] += 1
         print(f"  {keys['input']} + {keys['output']}: {words(*result.said)}", flush=True)
-        for projection in map(Projection, cases if name in HEALTHY else ()):
+        for projection in map(Projection, () if name in FAULTY else cases):
             falls.append(max((projection.fall(fault), words(fault.found)) for fault in projection.faults(gross=False)))
     return dict(outcomes), max(falls, default=None), f"search / verdict: {seconds['search'] / seconds['verdict']:.2f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*HEALTHY, *FAULTY])
-    parser.add_argument("--cells", type=int, default=8)
+    parser.add_argument("names", nargs="*", default=[*HEALTHY, *STOCK, *FAULTY])
+    parser.add_argument("--cells", type=int, default=4)
     parser.add_argument("--prompts", default="plain")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session.of(locate(SMALL), Path(folder), 512)
-        for name in given.names:
-            kind, flags = (HEALTHY | FAULTY)[name]
-            with serving(kind, flags=flags) as url:
-                print(name, *measure(name, url, given.cells, given.prompts, session), sep=" | ", flush=True)
+    for name in given.names:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            session = Session.of(locate(model := STOCK.get(name, SMALL)), Path(folder), 512)
+            if name in STOCK:
+                cell, route = (
+                    Cell(model).but(prefill_attention="eager", prefill_precision="bf16", width=24),
+                    LogprobsOnly,
+                )
+            else:
+                kind, flags = (HEALTHY | FAULTY)[name]
+                url = stack.enter_context(serving(kind, flags=flags))
+                cell, route = Cell(model).but(server="llamacpp", server_url=url), make_route
+
+            def make(cell=cell, route=route, session=session, **keys):
+                return route(cell.but(**keys), session)
+
+            print(name, *measure(name, make, given.cells, given.prompts), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

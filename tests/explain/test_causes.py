@@ -142,7 +142,7 @@ OTHER_FAULTS = {
     "clipping": lambda b: b.kv().clamp(-1, 1),
     "a bias": lambda b: put(b.kv(), at(1, 1), lambda x: x + 0.3),
     "a scale for each channel": lambda b: b.kv() * torch.linspace(0.7, 1.3, 16),
-    "a wrong weight": lambda b: b.kv(edit=lambda m: m.model.layers[0].mlp.down_proj.weight.data.mul_(1.3)),
+    "a wrong weight": lambda b: b.kv(edit=lambda m: m.model.layers[0].mlp.down_proj.weight.data[::3].mul_(1.5)),
     "frequencies in FP8": lambda b: b.kv(edit=round_frequencies),
     "no RoPE": lambda b: b.kv(position_ids=torch.zeros(1, TOKENS, dtype=torch.long)),
     "two faults": lambda b: put(b.kv()[:, :, [1, 0, 2]], at(..., 1), lambda x: x * 2),
@@ -211,7 +211,7 @@ def test_a_setting_next_to_the_models_own_is_not_named(tiny, tmp_path):
 
 
 def test_a_fault_inside_a_layer_is_sought_before_the_first_wrong_k_and_v(bench):
-    record = bench.audited(bench.kv(edit=lambda m: m.model.layers[1].mlp.down_proj.weight.data.mul_(1.3)))
+    record = bench.audited(bench.kv(edit=lambda m: m.model.layers[1].mlp.down_proj.weight.data[::3].mul_(1.5)))
     assert "the MLP of layer 1 first" in record["finding"]
     assert "the MLP" not in bench.audited(OTHER_FAULTS["a bias"](bench))["finding"]
 

@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from driftmatrix.routes.answer_arrays import AnswerReader
+from driftmatrix.routes.recorder import recording
 from driftmatrix.selftest.planted import Fault, PlantedRoute
-from tests.cells import ROOT, SMOLLM2, audit, session
+from tests.cells import ROOT, SMOLLM2, audit, load, make_cell, session
 from tests.explain.operators.hooked import after
 
 STOCK = f"{ROOT}/tests/engines.py:Stock"
@@ -77,3 +80,19 @@ def test_a_very_short_prompt_is_matched_rightly_or_not_at_all(tokens):
 def test_a_route_that_cannot_show_them_says_so(tiny):
     record = audit(tiny(), engine=f"{ROOT}/tests/engines.py:CacheOnly", requests=1, activations=True)
     assert "activations=true had no effect" in record["finding"]
+
+
+def test_a_draft_model_that_runs_the_same_tokens_gets_names_of_its_own(tiny):
+    target, draft, ids = load(tiny()), load(tiny(seed=1)), torch.tensor([[5, 6, 7]])
+    with recording([draft, target]) as activations, torch.no_grad():
+        logits = [model(ids).logits[0] for model in (draft, target)]
+    shown = activations([5, 6, 7], [9])
+    assert all(
+        torch.from_numpy(shown[f"{letter}/lm_head"]).equal(own) for letter, own in zip("AB", logits, strict=True)
+    )
+
+
+def test_a_list_with_an_array_for_each_pass_is_joined(tiny):
+    given = {"h": [torch.ones(1, 12, 96), torch.ones(1, 1, 96)], "note": "text"}
+    trace = AnswerReader.of(make_cell(tiny()), session(tiny())).trace({"output_ids": [1, 2], "activations": given}, 12)
+    assert [list(tensor.shape) for tensor in trace.activations.values()] == [[1, 13, 96], [0]]

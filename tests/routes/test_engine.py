@@ -77,9 +77,10 @@ RESTARTING = """
         (
             DECODE_OFF_BY_ONE + editing('a["kv"] = [(k[:, :len(ids)], v[:, :len(ids)]) for k, v in a["kv"]]'),
             "decode",
-            "unexplained",
+            "positions",
         ),
-        (DECODE_OFF_BY_ONE + editing('del a["kv"]'), "unexplained", "unexplained"),
+        (DECODE_OFF_BY_ONE + editing('del a["kv"]'), "decode", "positions"),
+        (editing('del a["kv"]; a["logits"][:, ::2] -= 0.5'), "unexplained", "unexplained"),
         (RESTARTING, "producer", "positions"),
         (editing('a["logits"] = a["logits"] * 1.5'), "head", "sampling"),
     ],

@@ -242,7 +242,7 @@ def test_any_part_of_a_trace_file_is_judged(tiny, tmp_path, parts, kept, evidenc
     tensors = {name: tensor for name, tensor in parts.items() if re.search(kept, name)}
     record = audit(tiny(), **as_file(tiny, tmp_path, tensors | {"activations.model.norm": torch.ones(3, 4)}))
     assert (record["verdict"], record["evidence"]) == ("noise", evidence), record["finding"]
-    assert "not checked: activations." in record["finding"]
+    assert "not checked: model.norm." in record["finding"]
 
 
 def test_a_fault_in_a_trace_files_decoded_positions_has_the_stage_decode(tiny, tmp_path, parts):

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -69,25 +68,10 @@ def check_cell(
     read = len(results) + (sifted.others.total() if sifted else 0)
     if sifted and read > 1:
         results.sort(key=lambda one: (-urgency(one)[0], severities.get(one.request, ())), reverse=True)
-    ranked = (
-        results
-        if sifted
-        else sorted(results, key=lambda one: (urgency(one), [-n for n in severities.get(one.request, ())]))
-    )
-    ranked = [one for one in ranked if one.verdict != "error" and one.request in worst_runs]
-    shown = [one for one in ranked if worst_runs[one.request].activations]
-    if ranked and (cell.activations is True or shown or ranked[0].verdict != "exact"):
-        worst = next((one for one in shown if one.verdict == ranked[0].verdict), ranked[0])
-        case, others = (
-            judged(worst.request, worst_runs[worst.request]),
-            (one.request for one in ranked if one is not worst),
-        )
-        cases = (judged(request, worst_runs[request]) for request in others)
-        examined = closer_look(worst, case, cases, partial(judged, worst.request), inspected)
-        results[[one is worst for one in results].index(True)] = replace(examined, examined=True)
-        notes += [state("note.one_request", name=worst.request.name)] * (
-            len(shown) > 1 and cell.activations is not False
-        )
+    by_severity = sorted(results, key=lambda one: severities.get(one.request, ()), reverse=True)
+    ranked = results if sifted else sorted(by_severity, key=urgency)
+    if examined := closer_look([one for one in ranked if one.request in worst_runs], worst_runs, judged, inspected):
+        results = [examined if one.request == examined.request else one for one in results]
     if sifted and read > 1:
         notes.insert(0, sifted.counts([one.verdict for one in results], pool))
     return CellResult(results, tuple(notes), route.not_applied, provenance, seconds, read, worst_first=bool(sifted))

@@ -1,18 +1,21 @@
 """The searches that cost too much for every request, and so are made once for a cell, on its worst."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from driftmatrix.check.result import RequestResult
 from driftmatrix.errors import InputError, describe
 from driftmatrix.explain.case import Case
+from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.causes.projection import project, worth_projecting
 from driftmatrix.explain.operators import Inspection, inspect, report, site_layout
 from driftmatrix.judge.judgement import same_trace
 from driftmatrix.records.provenance import scrubbed
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace import Trace
+from driftmatrix.trace import Request, Trace
 
+Judged = Callable[[Request, Trace], Case]
 Inspected = Callable[[Case, Inspection], dict[str, object] | None]
 """Called with the run whose modules were judged. It may return more fields for the request's record."""
 
@@ -24,17 +27,29 @@ _MOST_BYTES = 2**32
 
 
 def closer_look(
-    result: RequestResult, case: Case, others: Iterable[Case], judged: Callable[[Trace], Case], inspected: Inspected
-) -> RequestResult:
-    """A search that fails leaves a note, and the verdict as it was. But a bad `activation.map` is an error."""
+    ranked: Sequence[RequestResult], runs: Mapping[Request, Trace], judged: Judged, inspected: Inspected
+) -> RequestResult | None:
+    """The first of `ranked`, which is the worst, with what the searches add. One that shows activations is preferred.
+
+    A search that fails leaves a note, and the verdict as it was. But a bad `activation.map` is an error.
+    """
+    if not (ranked := [one for one in ranked if one.verdict != "error"]):
+        return None
+    shown = [one for one in ranked if runs[one.request].activations]
+    result = replace(next((one for one in shown if one.verdict == ranked[0].verdict), ranked[0]), examined=True)
+    request = result.request
     try:
+        case = judged(request, runs[request])
         if _cause(result) in (None, "unexplained") and worth_projecting(case):
+            others = (judged(one.request, runs[one.request]) for one in ranked if one.request != request)
             result = _from_logprobs(result, case, others)
-        return _from_modules(result, case, judged, inspected)
+        result = _from_modules(result, case, partial(judged, request), inspected)
     except InputError as error:
         return result.after(error)
     except Exception as error:
         return result.noting(state("failed.closer", error=scrubbed(describe(error))))
+    passed_over = sum(one.request != request for one in shown) * (case.cell.activations is not False)
+    return result.noting(state("note.one_request", count=passed_over) if passed_over else None)
 
 
 def _cause(result: RequestResult) -> str | None:
@@ -75,6 +90,11 @@ def _from_modules(
             result = result.noting(state("note.many_activations", gib=size / 2**30))
         else:
             case = judged(case.route.observed(case.request))
+            result = result.noting(None if case.live.activations else state("note.none_recorded"))
+            if case.judgement.verdict == "drift" != result.verdict:
+                reason = state("observed_drifts", first=result.verdict, reason=case.judgement.reason)
+                cause, unknown = "unexplained", Diagnosis("unexplained", reason)
+                result = replace(_convicted(result, reason, []), cause=unknown, stage="unexplained")
     if not case.live.activations and not (cause == "unexplained" and case.live.kv):
         return result
     stored = bool(case.live.kv) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
@@ -112,7 +132,9 @@ def _settles(result: RequestResult, inspection: Inspection) -> bool:
     readings, kind = inspection.readings, result.reason.kind if result.reason else None
     if kind == "no_output":  # a tensor that resembles nothing may be a faulty one
         doubtful = any(why.kind not in report.HARMLESS for why in inspection.matching.unmatched.values())
-        return bool(readings.by_site) and not doubtful
+        layout = readings.bench.layout
+        last = layout.maker(layout.between(0, layout.layers - 1)[-1])
+        return any(site.node >= last for site in readings.by_site) and not doubtful and not inspection.stored
     followed = len(readings.routed) == len(readings.bench.layout.routers) > 0
     whole = any(site.port == "logits" for site in readings.by_site) and not readings.contradicted
     return (

@@ -44,13 +44,14 @@ class TappedPass:
         What comes before the first layer always runs, since RoPE's table is made there. The head gets `keep` rows.
         """
         layout, model, self._tokens = self._layout, self._model, len(ids)
+        entry = tree_map_only(Tensor, Tensor.clone, entry)
         with ExitStack() as undo:
             for site in (*layout.between(BEFORE, BEFORE), *layout.between(max(first, 0), last)):
                 self._hook(site, undo)
             for index, layer in enumerate(model.module.get_submodule(layout.stack)):
                 if index < first:
-                    layer.forward = lambda *_args, **_named: tree_map_only(Tensor, Tensor.clone, entry)
-                    undo.callback(delattr, layer, "forward")
+                    vars(layer)["forward"] = lambda *_args, **_named: entry
+                    undo.callback(vars(layer).pop, "forward")
                 elif index <= last + 1:
                     undo.enter_context(layer.register_forward_pre_hook(partial(self._begin, index, last)))
                     undo.enter_context(layer.register_forward_hook(partial(self._end, index, last)))

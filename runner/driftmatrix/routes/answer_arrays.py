@@ -109,13 +109,20 @@ def _activations(given: Any) -> Mapping[str, Tensor]:
         raise wrong("activations", "a dict from name to array", _outline(given))
     if given is not None and not isinstance(given, dict):
         return given
-    tensors = {}
-    for name, array in (given or {}).items():
-        try:
-            tensors[str(name)] = _stacked(array) if _holds_floats(array) else torch.as_tensor(array)
-        except (TypeError, ValueError, RuntimeError):
-            raise wrong(f"the activation {name}", "one array, with a row for each token", _outline(array)) from None
-    return tensors
+    return {str(name): _as_one(array) for name, array in (given or {}).items()}
+
+
+def _as_one(given: Any) -> Tensor:
+    """A list with an array for each forward pass is joined along the axis in which they differ. What is no array at all
+    becomes an empty one, which is then listed as not matched."""
+    try:
+        if isinstance(given, list) and all(isinstance(part, Tensor) for part in given):
+            sizes = zip(*(part.shape for part in given), strict=True)
+            if axes := [axis for axis, lengths in enumerate(sizes) if len(set(lengths)) > 1]:
+                return torch.cat(given, axes[0])
+        return _stacked(given) if _holds_floats(given) else torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError):
+        return torch.empty(0)
 
 
 def _holds_floats(given: Any) -> bool:

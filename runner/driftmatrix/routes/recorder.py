@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -40,24 +41,47 @@ def _is_module(item: Any) -> bool:
     return any(isinstance(item, sys.modules[name].Module) for name in ("torch.nn", "mlx.nn") if name in sys.modules)
 
 
-class Recorder:
+@contextmanager
+def recording(models: Iterable[Any]) -> Iterator[Callable[[Sequence[int], Sequence[int]], dict[str, Any]]]:
+    """Yields a function from the prompt and the output to the activations, each `[tokens, channels]`.
+
+    Models that each ran other tokens, as a prefill's and a decoder's do, share their names. If several ran the same
+    tokens, as a draft model does, each gets a prefix, and their values must tell which is the checkpoint's.
+    """
+
+    def activations(prompt: Sequence[int], outputs: Sequence[int]) -> dict[str, Any]:
+        ids, size = [*prompt, *outputs[:-1]], len(prompt)
+        each = [recorder.rows(ids, size) for recorder in recorders]
+        ran = Counter(at for rows in each for at in {at for known in rows.values() for at in known})
+        rivals, merged = max(ran.values(), default=0) > 1, defaultdict[str, dict[int, Any]](dict)
+        for letter, rows in zip(ascii_uppercase, each):  # noqa: B905
+            for name, known in rows.items():
+                merged[f"{letter}/{name}" if rivals else name].update(known)
+        spans = [range(len(ids)), range(size), range(size - 1, len(ids)), range(size, len(ids))]
+        found = {}
+        for name, known in merged.items():
+            span = next((span for span in spans if span and all(at in known for at in span)), ())
+            if len({known[at].shape for at in span}) == 1:
+                found[name] = np.stack([known[at] for at in span])
+        return found
+
+    with ExitStack() as undo:
+        recorders = [_Recorder(model, undo) for model in {id(model): model for model in models}.values()]
+        yield activations
+
+
+class _Recorder:
     """The ids that reach the embedding say which token each row is, so pads, pieces and recomputation do no harm."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any, undo: ExitStack) -> None:
         self._calls: list[tuple[Any, list[tuple[str, Any]]]] = [(None, [])]
         """For each forward pass, its ids and its tensors."""
         self._seen: dict[object, Any] = {}
-
-    @contextmanager
-    def watching(self, models: Iterable[Any]) -> Iterator[None]:
-        with ExitStack() as undo:
-            for model in {id(model): model for model in models}.values():
-                embedding = _embedding(model)
-                for path, part in model.named_modules():
-                    if path:
-                        name = path.replace("_orig_mod.", "")  # which torch.compile adds
-                        _hook(part, partial(self._enter, name, part is embedding), partial(self._leave, name), undo)
-            yield
+        embedding = _embedding(model)
+        for path, part in model.named_modules():
+            if path:
+                name = path.replace("_orig_mod.", "")  # which torch.compile adds
+                _hook(part, partial(self._enter, name, part is embedding), partial(self._leave, name), undo)
 
     def _enter(self, name: str, is_embedding: bool, args: Sequence[Any], named: Mapping[str, Any]) -> None:
         given: Any = args[0] if args else named.get("hidden_states")
@@ -76,13 +100,11 @@ class Recorder:
                 self._keep(f"{name}:{index}" if index else name, item)
 
     def _keep(self, name: str, array: Any) -> None:
-        if _identity(array) not in self._seen or not np.array_equal(self._seen[_identity(array)][1], as_numpy(array)):
-            self._seen[_identity(array)] = array, as_numpy(array)
-        self._calls[-1][1].append((name, self._seen[_identity(array)][1]))
+        self._seen[_identity(array)] = array  # held, so that no other array takes its place in memory
+        self._calls[-1][1].append((name, as_numpy(array)))
 
-    def activations(self, prompt: Sequence[int], outputs: Sequence[int]) -> dict[str, Any]:
-        """Each is `[tokens, channels]`, for the prompt, the output tokens that were fed, or both."""
-        ids, size = [*prompt, *outputs[:-1]], len(prompt)
+    def rows(self, ids: list[int], size: int) -> dict[str, dict[int, Any]]:
+        """For each name, its row at each position. The prompt is the first `size` of `ids`."""
         rows: defaultdict[str, dict[int, Any]] = defaultdict(dict)
         if len(self._calls) == 1:  # no embedding was seen, so the passes are taken to follow one another
             for name, array in self._calls[0][1]:
@@ -93,13 +115,7 @@ class Recorder:
             for name, array in arrays:
                 if counts[name] == 1 and (tokens := _by_token(array, *fed.shape)) is not None:
                     rows[name].update(zip(positions, tokens[min(row, len(tokens) - 1), column:]))  # noqa: B905
-        spans = [range(len(ids)), range(size), range(size - 1, len(ids)), range(size, len(ids))]
-        found = {}
-        for name, known in rows.items():
-            span = next((span for span in spans if span and all(at in known for at in span)), ())
-            if len({known[at].shape for at in span}) == 1:
-                found[name] = np.stack([known[at] for at in span])
-        return found
+        return rows
 
 
 def _placed(calls: list[Any], ids: list[int], prompt: int, position: int) -> Iterator[tuple[Any, int, int, range]]:

@@ -48,8 +48,8 @@ beneath: >-
   The error is {{ ratio|times }} the floor, which alone would not be drift. But it has the pattern of a known fault, and
   is {{ fall|number('.1f') }} times smaller once the reference has that fault too.
 no_output: >-
-  The file has no output, so only its activations can be judged. It passes once each of them is matched to a module, or
-  left out in activation.map.
+  The file has no output, so only its activations can be judged. It can pass if they reach the last layer, have the claimed
+  precision, and are each matched to a module or left out in activation.map.
 withheld: The error is no larger than rounding, but that is not enough for a pass.
 no_floor: >-
   {{ why }}, so nothing can pass against it.
@@ -409,18 +409,22 @@ unmatched.mapped: activation.map leaves it out.
 unmatched.shape: Its shape {{ shape }} is not {{ tokens|join(' or ') }} tokens by the width of any module.
 unmatched.short: One token is too few to match it by value.
 unmatched.repeats: It repeats {{ site }}, which another tensor shows.
+unmatched.near: It is nearly or wholly the tensor at {{ site }}, but may be a later one whose module did little or nothing.
 unmatched.unlike: It is like no module's output, and putting it in one's place does not give the tensors after it.
 unmatched.contradicted: The tensors after it were not computed from it, so it is not that module's output.
 unmatched.decoded: It was computed from the faulty cache.
 note.modules: >-
-  {{ matched }} activation{{ ' was' if matched == 1 else 's were' }} matched to modules{% if guessed %},
+  {{ matched or 'No' }} activation{{ ' was matched to a module' if matched == 1 else 's were matched to modules' }}{% if guessed %},
   {{ 'all' if guessed == matched else guessed }} by value or by the pattern of names{% endif %}{% if worst is not none and matched %}, and no module is over
   its bound (at most {{ worst|times }} its rounding){% endif %}.{% if unmatched %} {{ unmatched }} {{ 'was' if unmatched ==
   1 else 'were' }} not matched, and so not checked: {{ names[:3]|map('truncate', 60, true, '', 0)|join(', ')
-  }}{{ ', ...' if names[3:] else '' }}.{% endif %}
-note.one_request: Only the activations of {{ name }} were judged.
+  }}{{ ', ...' if names[3:] else '' }}.{% endif %}{% if stored %} They hold no more digits than {{ stored }}, and so were
+  judged only to that precision.{% endif %}
+note.one_request: "The activations of {{ count }} other request{{ 's' if count > 1 else '' }} were not judged."
 note.no_activations: "{{ route|opening }} shows no activations here, so activations=true had no effect."
 note.many_activations: >-
   Activations would name the faulty module, but would take {{ gib|number('.0f') }} GiB. Shrink the request with
   `driftmatrix repro`, or ask for them with activations=true.
+note.none_recorded: Live was asked for activations and gave none. If it is hooked, no module of it ran eagerly on this prompt.
+observed_drifts: "The first run was {{ first }}, but live drifts when the request runs alone to show its activations. {{ reason }}"
 note.not_again: Run alone to record its activations, the request did not drift, so no module could be named.

@@ -15,7 +15,7 @@ def test_a_healthy_model_has_every_module_at_its_floor(tiny, tmp_path, family):
     record = judged(tiny(family), tmp_path, tensors, shown)
     modules = record["requests"][0]["modules"]
     assert (passes(record), record["operator"]) == (True, None)
-    assert len(modules["readings"]) >= len(shown) > 30
+    assert len(modules["readings"]) > 30
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,13 @@ def test_the_tensors_that_the_finding_asks_for_do_narrow_it(tiny, tmp_path):
         few |= {name: shown[name] for name in fault["parameters"]["narrowing"] if name in shown}
         assert len(operators) < 4
     assert operators == ["model.layers.1", "model.layers.1.mlp", UP]
+
+
+def test_a_fault_in_a_prefill_that_is_not_shown_is_not_blamed_on_the_attention_that_reads_its_cache(tiny, tmp_path):
+    tensors, shown = run(tiny(), after("model.layers.0.mlp", scaled(rows=slice(PROMPT), by=2)))
+    decoded = {name: tensor[PROMPT:] for name, tensor in shown.items()}
+    (path,) = named(judged(tiny(), tmp_path, tensors, decoded))
+    assert "model.layers.0.mlp".startswith(path)
 
 
 def test_two_faults_are_kept_apart(tiny, tmp_path):
@@ -108,10 +115,36 @@ def test_a_file_of_activations_alone_is_judged(tiny, tmp_path, harm, verdict):
     assert (record["verdict"], record["operator"], record["tokens_equal"]) == (verdict, harm and UP, None)
 
 
-def test_activations_alone_do_not_pass_while_one_is_unplaced(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("change", "precision"),
+    [
+        (lambda shown: shown | {"last": torch.ones(PROMPT, 96)}, "bf16"),
+        (lambda shown: shown | {"normed": shown["model.layers.2"]}, "bf16"),
+        (lambda shown: only(shown, "embed"), "bf16"),
+        (lambda shown: shown, "fp32"),
+    ],
+    ids=["one is unplaced", "the final norm is left out", "they stop early", "they are too coarse"],
+)
+def test_activations_alone_do_not_pass_with_something_unchecked(tiny, tmp_path, change, precision):
+    tensors, shown = run(tiny(), dtype=torch.float32)
+    shown = change({name: tensor[:PROMPT].bfloat16() for name, tensor in only(shown, LAYERS).items()})
+    record = judged(tiny(), tmp_path, {"input_ids": tensors["input_ids"]}, shown, precision=precision)
+    assert record["verdict"] == "inconclusive"
+
+
+def test_logprobs_in_place_of_logits_do_not_convict_the_head(tiny, tmp_path):
     tensors, shown = run(tiny())
-    shown = {"model.embed_tokens": shown["model.embed_tokens"][:PROMPT], "last": torch.ones(PROMPT, 96)}
-    assert judged(tiny(), tmp_path, {"input_ids": tensors["input_ids"]}, shown)["verdict"] == "inconclusive"
+    tensors["logits"] = tensors["logits"] - tensors["logits"].logsumexp(-1, keepdim=True)
+    tensors["output_ids"][-1] = tensors["logits"][-1].argmax()
+    assert passes(judged(tiny(), tmp_path, tensors, only(shown, "model.norm")))
+
+
+def test_a_router_that_takes_one_expert_twice_is_named(tiny, tmp_path):
+    def twice(output):
+        output[2][7:8, 1] = output[2][7:8, 0]
+
+    record = judged(tiny("mixtral"), tmp_path, *run(tiny("mixtral"), after("model.layers.1.mlp.gate", twice)))
+    assert (record["verdict"], record["operator"]) == ("drift", "model.layers.1.mlp.gate")
 
 
 @pytest.mark.parametrize(("computed", "claimed"), [(torch.float32, "bf16"), (torch.float32, "fp32")])

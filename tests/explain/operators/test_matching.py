@@ -94,9 +94,10 @@ def test_the_faulty_part_of_a_fused_tensor_is_named(tiny, tmp_path, qkv, gate_up
         lambda x: x.unflatten(1, (-1, 16)).transpose(0, 1)[None],
         lambda x: x.T,
         lambda x: x[:PROMPT],
-        lambda x: x[PROMPT:],
+        lambda x: torch.cat([x[:PROMPT], x[:8]]),
+        lambda x: torch.cat([x, x[:1]]),
     ],
-    ids=["batch", "batch second", "heads", "heads first", "channels first", "prefill", "decode"],
+    ids=["batch", "batch second", "heads", "heads first", "channels first", "prefill", "pads", "a step more"],
 )
 def test_a_layout_needs_no_declaring(tiny, tmp_path, layout):
     path = "model.layers.1.self_attn.q_proj"
@@ -130,6 +131,28 @@ def test_a_name_is_not_believed_against_the_tensors_after_it(tiny, tmp_path):
     record = judged(tiny(), tmp_path, tensors, shown)
     assert passes(record)
     assert "not computed from it" in unmatched(record)["model.layers.{n}.self_attn.q_proj"]
+
+
+def interleaved(name, tensor):
+    pairs = name.endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
+    return tensor.unflatten(1, (-1, 2, 16)).mT.flatten(1) if pairs else tensor
+
+
+@pytest.mark.parametrize(
+    ("family", "convention"),
+    [
+        ("qwen3", lambda shown: {name: interleaved(name, tensor) for name, tensor in shown.items()}),
+        ("llama", lambda shown: {f"model.layers.{n}": shown[f"model.layers.{n}.mlp"] for n in range(3)}),
+        ("llama", lambda shown: {name: torch.cat([x[PROMPT:], x[:1]]) for name, x in shown.items()}),
+        ("llama", lambda shown: {name: torch.cat([x[:PROMPT], x[:8]]) for name, x in shown.items()}),
+        ("llama", lambda shown: {name: x.roll(3, 0) for name, x in shown.items()}),
+    ],
+    ids=["other pairing", "residual kept apart", "decode steps and one more", "pads", "another order of tokens"],
+)
+def test_a_healthy_engines_other_conventions_are_no_fault(tiny, tmp_path, family, convention):
+    tensors, shown = run(tiny(family))
+    record = judged(tiny(family), tmp_path, tensors, convention(shown))
+    assert (passes(record), record["operator"]) == (True, None), record["finding"]
 
 
 def test_the_user_can_place_a_tensor_and_leave_one_out(tiny, tmp_path):

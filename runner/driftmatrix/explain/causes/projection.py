@@ -16,6 +16,7 @@ from driftmatrix.explain.case import Case
 from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.causes.fit import differs, fitted, minimise
 from driftmatrix.explain.causes.model_faults import Fitted, ModelFault, gross_faults, slight_faults, window
+from driftmatrix.explain.causes.trying import wrong_span
 from driftmatrix.judge.bounds import ENOUGH, PROJECTION
 from driftmatrix.judge.judgement import step_errors
 from driftmatrix.judge.logits import counted_columns
@@ -109,8 +110,10 @@ class Projection:
         return steps.ratios()[0].ratio if steps and all(ratio.within for ratio in steps.ratios()) else None
 
     def faults(self, gross: bool) -> Iterator[ModelFault]:
-        """Each with its number fitted."""
+        """Each with its number fitted. Where the prompt's cache is seen to be right, only those of the decoder."""
         for fault in chain(slight_faults(self.case), gross_faults(self.case) if gross else ()):
+            if self.live.kv and not (isinstance(fault, ModelFault) and fault.decoder_only):
+                continue
             if isinstance(fault, ModelFault):
                 yield fault
             elif value := self._fitted(fault, gross):
@@ -143,7 +146,8 @@ class Projection:
 
 def worth_projecting(case: Case) -> bool:
     steps, verdict = case.judgement.steps, case.judgement.verdict
-    if case.live.kv or steps is None or not case.judgement.by_size or not steps.error.isfinite().all():
+    cache_tells = case.live.decoded_kv or (case.live.kv and (verdict != "drift" or wrong_span(case)))
+    if cache_tells or steps is None or not case.judgement.by_size or not steps.error.isfinite().all():
         return False
     if verdict == "drift":
         return not all(ratio.within for ratio in steps.ratios())

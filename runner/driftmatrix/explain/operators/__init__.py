@@ -48,6 +48,8 @@ class Inspection:
     readings: Readings
     matching: Matching
     faults: list[Fault]
+    stored: torch.dtype | None
+    """The dtype that the activations were judged in, if it is coarser than live claims."""
 
 
 def site_layout(case: Case) -> Layout:
@@ -82,7 +84,7 @@ def inspect(case: Case, with_cache: bool = True, explain: bool = True) -> Inspec
         if matching.by.pop(view, None):
             matching.unmatched[view.label] = state("unmatched.contradicted")
     faults = list(_faults(readings, not matching.by, explain))
-    return Inspection(readings, matching, [fault for fault in faults if matching.by or fault.explained])
+    return Inspection(readings, matching, [fault for fault in faults if matching.by or fault.explained], stored)
 
 
 def _numerics(claimed: Numerics, activations: Mapping[str, Tensor]) -> tuple[Numerics, torch.dtype | None]:

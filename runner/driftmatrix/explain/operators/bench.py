@@ -14,6 +14,7 @@ from torch import Tensor
 
 from driftmatrix.explain.operators.views import View
 from driftmatrix.judge.modules import Reading, read
+from driftmatrix.judge.ratio import rms
 from driftmatrix.models.changes import Change
 from driftmatrix.models.model import Model
 from driftmatrix.models.numerics import Numerics
@@ -133,15 +134,18 @@ class Bench:
         errors = [live - true, theirs - true]
         if site.port == "logits":  # a constant added to all logits is no error
             errors = [error - error.mean(-1, keepdim=True) for error in errors]
+            larger = (rms(live) > rms(true)) & live.isfinite().all(-1)  # as logprobs are, which round more coarsely
+            true = torch.where(larger[:, None], live, true)
         return [rows, *errors, true]
 
     def _choice_errors(self, site: Site, views: list[View], truth: Computed, floor: Computed) -> list[Tensor]:
-        """The error of a choice is how far its worst expert's score lies behind the last one that should be taken."""
+        """The error of a choice is how far its experts' scores lie from the best scores, rank by rank."""
         key = max(key for key in truth.scores if key[0] == site.layer)
         rows, experts, (scores, theirs) = self.beside(views, truth.scores[key][0], floor.scores[key][0])
         best, leading = scores.topk(min(site.width + 1, scores.shape[1]))
         taken = scores.gather(1, experts.long().clamp(0, scores.shape[1] - 1))
-        behind = (best[:, site.width - 1, None] - taken).amax(-1, keepdim=True).clamp(min=0)
+        behind = (best[:, : site.width] - taken.sort(descending=True).values).abs().amax(-1, keepdim=True)
+        behind[((experts < 0) | (experts >= scores.shape[1])).any(-1)] = torch.inf
         return [rows, behind, theirs.gather(1, leading) - best, best]
 
     def reading(self, site: Site, views: list[View], truth: Computed, floor: Computed) -> Reading:

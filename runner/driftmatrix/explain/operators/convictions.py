@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import takewhile
 
 from driftmatrix.explain.operators.readings import Readings
@@ -34,12 +33,14 @@ def enclosing(paths: Iterable[str]) -> str:
 
 
 def convict(readings: Readings) -> list[Conviction]:
-    operations, region = readings.bench.layout.operations, cache(lambda site: readings.behind(site)[0])
+    operations = readings.bench.layout.operations
     convictions: list[Conviction] = []
     lost = False
     for site in readings.wrong:
-        reading = readings.by_site[site]
-        if earlier := next((one for one in convictions if not one.nodes.isdisjoint(region(site))), None):
+        reading, at = readings.by_site[site], readings.position(site)
+        region = readings.behind(site, at)[0]
+        prefill = readings.in_prefill(site, at) if at >= readings.bench.prompt else set()
+        if earlier := next((one for one in convictions if not one.nodes.isdisjoint(region | prefill)), None):
             earlier.followers.append(site)
             continue
         not_finite = bool((reading.error[reading.wrong] >= HUGE).all())
@@ -47,16 +48,31 @@ def convict(readings: Readings) -> list[Conviction]:
             continue
         lost |= not_finite
         rows, limit = reading.rows[reading.wrong], max(_CALM, reading.ratio / _CALMER)
-        heard: dict[int, list[bool]] = {node: [] for node in region(site) if operations[node].scope}
-        for other, its in readings.by_site.items():
-            if other is not site and (ratio := its.at(rows)) is not None:
-                for node in region(other) & heard.keys():
-                    heard[node].append(ratio <= limit and not its.off)
-        nodes = {node for node, calm in heard.items() if not (calm and all(calm[:_WITNESSES]))}
-        scopes = [str(operations[node].scope) for node in sorted(nodes)]
+        others = {other: its for other, its in readings.by_site.items() if other is not site}
+        same_phase = (
+            (readings.behind(other, at)[0], ratio <= limit and not its.off)
+            for other, its in others.items()
+            if (ratio := its.at(rows)) is not None
+        )
+        of_prefill = (
+            (readings.in_prefill(other, int(its.rows[0])), its.typical <= limit and not its.off)
+            for other, its in others.items()
+        )
+        nodes = _not_cleared(region, same_phase) | _not_cleared(prefill, of_prefill)
+        scopes = [scope for node in sorted(nodes) if (scope := operations[node].scope)]
         own = [site.path] * (site.port != "input" or not scopes)
-        convictions.append(Conviction(site, nodes | {site.node}, list(dict.fromkeys([*scopes, *own]))))
+        nodes = {node for node in nodes if operations[node].scope} | {site.node}
+        convictions.append(Conviction(site, nodes, list(dict.fromkeys([*scopes, *own]))))
     return convictions
+
+
+def _not_cleared(nodes: set[int], witnesses: Iterable[tuple[set[int], bool]]) -> set[int]:
+    """Each witness is the operations that feed another tensor, and whether that is calm. They come in their order."""
+    heard: dict[int, list[bool]] = {node: [] for node in nodes}
+    for region, calm in witnesses if nodes else ():
+        for node in region & nodes:
+            heard[node].append(calm)
+    return {node for node, calm in heard.items() if not (calm and all(calm[:_WITNESSES]))}
 
 
 def narrowing(readings: Readings, conviction: Conviction) -> list[str]:

@@ -43,7 +43,13 @@ class Explainer:
         module = self.readings.bench.oracle.model.module
         weighted = sum(kind_of(module.get_submodule(path)) in ("linear", "norm") for path in self.conviction.suspects)
         effort = 0 if cheap else 2 if weighted <= 1 else 1
-        found = [one for path in paths for guess in self._guesses(path, effort) if (one := self.confirmed(guess, path))]
+        found: list[Explained] = []
+        reading = self.readings.by_site[self.conviction.site]
+        share = float((reading.error / reading.size)[reading.wrong].median())
+        tries = [(guess, path) for path in paths for guess in self._guesses(path, effort)]
+        for guess, path in sorted(tries, key=lambda pair: pair[0].at_most is not None):
+            if guess.at_most is None or (share <= guess.at_most and all(one.guess.at_most for one in found)):
+                found += filter(None, [self.confirmed(guess, path)])
         best = min((one.ratio for one in found), default=0)
         found.sort(key=lambda one: (one.ratio > 1.1 * best, one.guess.cause == "output_scale"))
         kinds = [(one.path, one.guess.cause) for one in found]
@@ -53,7 +59,7 @@ class Explainer:
         """The suspects near the wrong site. A norm hides the embedding's scale, so no calm tensor clears that."""
         layout, site = self.readings.bench.layout, self.conviction.site
         paths = [path for path in self.conviction.suspects if layout.layer_of(path) >= site.layer - 1]
-        behind = {layout.operations[node].scope for node in self.readings.behind(site)[0]}
+        behind = {layout.operations[node].scope for node in self.readings.behind(site, self.readings.position(site))[0]}
         return list(dict.fromkeys(paths + [layout.embedding] * (layout.embedding in behind and site.layer <= 1)))
 
     def _guesses(self, path: str, effort: int) -> Iterator[Guess]:

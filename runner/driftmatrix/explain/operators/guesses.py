@@ -1,7 +1,7 @@
 """The simple ways in which a module can be wrong. Each is only a guess until `explaining` has confirmed it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -49,6 +49,9 @@ class Guess:
     cause: str
     found: Statement
     change: Change
+    at_most: float | None = None
+    """For a kind of rounding, the most error that it gives, as a share of the values. There are many such guesses, so
+    they are tried only if no other fits."""
 
 
 @dataclass(frozen=True)
@@ -196,7 +199,8 @@ def _quantized(outputs: int, inputs: int, effort: int) -> Iterator[Guess]:
     ]:
         for dtype in (torch.float32, torch.bfloat16)[:effort]:
             found = state("weight_quantized", grid=grid, group=name)
-            yield _weight("weight_quantized", found, partial(_on_grid, grid, group, dtype))
+            guess = _weight("weight_quantized", found, partial(_on_grid, grid, group, dtype))
+            yield replace(guess, at_most=0.15 if "8" in grid else 1.0)
 
 
 def _on_grid(grid: str, group: int | None, dtype: torch.dtype, weight: Tensor) -> Tensor:
@@ -219,4 +223,4 @@ def _narrow_sums(inputs: int, compute: torch.dtype) -> Iterator[Guess]:
         for block in (size for size in (128, 64, 32, 16, 8, 4, 2, 1) if size < inputs):
             for rounded in (True, False):
                 found = state("narrow_sums", dtype=name, block=block)
-                yield Guess("narrow_sums", found, with_output(partial(summed, dtype, block, rounded)))
+                yield Guess("narrow_sums", found, with_output(partial(summed, dtype, block, rounded)), at_most=0.15)

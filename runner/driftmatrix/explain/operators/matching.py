@@ -5,31 +5,25 @@ by its effect: with it in its true place, the tensors that follow it come out as
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from driftmatrix.errors import InputError, suggest
 from driftmatrix.explain.operators.bench import Bench, Computed
+from driftmatrix.explain.operators.distances import ALIKE, SAME, Near, Sketches, nearest_sites
 from driftmatrix.explain.operators.names import Patterns, templates
-from driftmatrix.explain.operators.views import View, Viewer, distance
+from driftmatrix.explain.operators.views import View, Viewer
 from driftmatrix.models.sites import Site
 from driftmatrix.statement import Statement, state
 
 By = Literal["map", "name", "value", "pattern", "effect"]
 
-_SAME = 0.05
-"""A distance under which two tensors are taken to be one. Healthy BF16 modules are within about 0.01."""
-_ALIKE = 0.7
-"""Unrelated tensors are 1 or more apart."""
 _TRIALS = 600
 """Passes over two layers that may be spent on tensors that resemble no site."""
-
-_Near = tuple[float, View, Site]
 
 
 @dataclass
@@ -54,7 +48,7 @@ class _Matcher:
     def __init__(self, bench: Bench, views: dict[str, list[View]], stated: Mapping[str, str | None]) -> None:
         self.bench, self.layout, self.views, self.stated = bench, bench.layout, views, stated
         self.by: dict[View, By] = {}
-        self._sketches: dict[View, Tensor] = {}
+        self._sketches = Sketches(bench)
         self._repeats: dict[str, Site] = {}
         self._tried: set[tuple[str, Site]] = set()
         self._trials = _TRIALS
@@ -62,12 +56,16 @@ class _Matcher:
         """Known to belong to other layers than those being searched."""
 
     def free(self) -> list[View]:
+        """Tensors of one length hold the same tokens, so once two agree on which, the others follow."""
         labels, splits = {view.label for view in self.by}, {view.name: view.split for view in self.by}
+        read_as = Counter((view.length, view.rows) for view in self.by)
+        settled = {length: rows for (length, rows), count in read_as.most_common()[::-1] if count > 1}
         return [
             view
             for name, views in self.views.items()
             for view in views
             if view.label not in labels
+            and settled.get(view.length, view.rows) == view.rows
             and splits.get(name, view.split) == view.split
             and self.stated.get(name, name)
             and self.stated.get(view.label, name)
@@ -94,7 +92,7 @@ class _Matcher:
         for label, views in by_label.items():
             if (named := self._named(label)) and (after or label != f"{layout.stack}.{layout.layers - 1}"):
                 fitting = [view for view in views if view.fits(named[0]) and len(view.rows) > 1] or views
-                if len(fitting) == 1:
+                if len(fitting) == 1 and not fitting[0].guessed:
                     self._place(fitting[0], *named)
 
     def _mend(self, target: str) -> str:
@@ -107,62 +105,75 @@ class _Matcher:
     def search(self, layer: int) -> None:
         """Places what it can in one layer. The next layer is run too, so that nothing is taken that belongs there."""
         patterns, free = self._patterns(), self.free()
-        homes = {view: self._repeats.get(view.label) or patterns.site_of(view.label) for view in free}
-        self._far = {view for view, home in homes.items() if home and not -1 <= home.layer - layer <= 2}
+        homes = {view: (self._named(view.label) or [patterns.site_of(view.label)])[0] for view in free}
+        repeats = Patterns.of(self.layout, self._repeats)
+        known = {
+            view: home or self._repeats.get(view.label) or repeats.site_of(view.label) for view, home in homes.items()
+        }
+        self._far = {view for view, home in known.items() if home and not -1 <= home.layer - layer <= 1}
         while True:
             computed = self.bench.run(self.bench.oracle, layer, layer + 1)
             apart = self._distances(computed)
-            nearest = self._nearest(apart)
-            if not (
-                self._by_value(layer, nearest)
-                or self._by_expectation(layer, apart, nearest)
-                or self._by_effect(layer, computed, apart, nearest)
-            ):
+            nearest = nearest_sites(apart)
+            if self._by_value(layer, nearest):
+                if self._all_known(layer, nearest, homes):
+                    self.bench.run(self.bench.oracle, layer, layer)
+                    return
+            elif not (self._by_expectation(layer, apart, nearest) or self._by_effect(layer, computed, apart, nearest)):
                 return
 
-    def _by_value(self, layer: int, nearest: dict[str, _Near]) -> bool:
+    def _all_known(self, layer: int, nearest: dict[str, Near], homes: dict[View, Site | None]) -> bool:
+        """Whether every tensor that is still free is accounted for, so that a second look here would place nothing."""
+        free = {view.label: homes[view] for view in self.free() if view.label in nearest}
+        return all(home.layer != layer if home else nearest[label][0] < SAME for label, home in free.items())
+
+    def _by_value(self, layer: int, nearest: dict[str, Near]) -> bool:
         placed = False
         for apart, view, site in sorted(nearest.values(), key=lambda near: near[0]):
             named = self._named(view.label)
-            if apart < _SAME and site.layer == layer and (not named or site.layer > named[0].layer):
+            if apart < SAME and site.layer == layer and (not named or site.layer > named[0].layer):
                 if self._place(view, site, "value"):
                     placed = True
                 else:
                     self._repeats[view.label] = site
         return placed
 
-    def _by_expectation(self, layer: int, apart: dict[tuple[View, Site], float], nearest: dict[str, _Near]) -> bool:
+    def _by_expectation(self, layer: int, apart: dict[tuple[View, Site], float], nearest: dict[str, Near]) -> bool:
+        def borne_out(view: View, site: Site) -> bool:
+            return view.fits(site) and (not view.guessed or apart.get((view, site), 2) < ALIKE)
+
         patterns, placed = self._patterns(), False
         for label, views in self._by_label(self.free()).items():
             site, by = self._named(label) or (patterns.site_of(label), "pattern")
-            if site and site.layer == layer and (fitting := [view for view in views if view.fits(site)]):
-                view = min(fitting, key=lambda view: (round(apart.get((view, site), 2), 1), -len(view.rows)))
+            if site and site.layer == layer and (fitting := [view for view in views if borne_out(view, site)]):
+                view = min(fitting, key=lambda view: (apart.get((view, site), 2), -len(view.rows)))
                 near, _, other = nearest.get(label, (2, view, site))
                 normed = other.layer == self.layout.layers > layer and near < apart.get((view, site), 2) / 2
                 placed |= (by == "map" or not normed) and self._place(view, site, by)
         return placed
 
     def _by_effect(
-        self, layer: int, computed: Computed, apart: dict[tuple[View, Site], float], nearest: dict[str, _Near]
+        self, layer: int, computed: Computed, apart: dict[tuple[View, Site], float], nearest: dict[str, Near]
     ) -> bool:
         """Tries the tensors that resemble a site here. If live and the oracle have parted, it tries the others too."""
-        before = self._fit(computed, self.bench.placed, nearest)
+        before = self._sketches.fit(computed, self.bench.placed, nearest)
         taken = self.bench.views()
         here = [
             (view, site)
             for view, site in apart
             if site.layer == layer and not any(map(view.overlaps, taken.get(site, ())))
         ]
-        alike = [near for near in nearest.values() if near[0] < _ALIKE and near[2].layer == layer]
+        alike = [near for near in nearest.values() if near[0] < ALIKE and near[2].layer == layer]
         for _, view, _ in sorted(alike, key=lambda near: near[2].node):
-            pairs = sorted((pair for pair in here if pair[0] is view and apart[pair] < _ALIKE), key=apart.__getitem__)
+            pairs = sorted((pair for pair in here if pair[0] is view and apart[pair] < ALIKE), key=apart.__getitem__)
             if self._best_of(pairs[:3], before, proven=False):
                 return True
         own = [before[view] for view, site in self.bench.placed.items() if site.layer == layer and view in before]
-        if any(near[0] < _SAME and near[2].layer > layer for near in nearest.values()) and max(own, default=0) < _SAME:
+        if any(near[0] < SAME and near[2].layer > layer for near in nearest.values()) and max(own, default=0) < SAME:
             return False
         numbered = {view for view, _ in here if any(0 <= n - layer <= 1 for _, n in templates(view.label))}
-        loose = [pair for pair in here if nearest[pair[0].label][0] >= _SAME and len(pair[0].rows) > 1]
+        loose = [pair for pair in here if nearest[pair[0].label][0] >= SAME and len(pair[0].rows) > 1]
+        loose = [pair for pair in loose if not pair[0].padded]
         return self._best_of([pair for pair in loose if pair[0] in numbered or not numbered], before, proven=True)
 
     def _best_of(self, pairs: list[tuple[View, Site]], before: dict[object, float], proven: bool) -> bool:
@@ -175,57 +186,16 @@ class _Matcher:
             self._trials -= proven
             placed = {**self.bench.placed, view: site}
             computed = self.bench.run(self.bench.oracle, site.layer, site.layer + 1, placed)
-            after = self._fit(computed, placed, self._nearest(self._distances(computed)))
+            after = self._sketches.fit(computed, placed, nearest_sites(self._distances(computed)))
             own = {one.label for one in self.views[view.name]}
             moves = [(before[key], after[key]) for key in before if key in after and key not in own]
-            if not proven or any(now < min(_SAME, was / 3) for was, now in moves):
+            if not proven or any(now < min(SAME, was / 3) for was, now in moves):
                 gains[view, site] = sum(math.log(_within(was) / _within(now)) for was, now in moves)
         best = max(gains, key=gains.__getitem__, default=None)
         return best is not None and gains[best] > math.log(1.1) and self._place(*best, "effect")
 
-    def _fit(self, computed: Computed, placed: Mapping[View, Site], nearest: dict[str, _Near]) -> dict[object, float]:
-        """How far each placed view is from its site, and each other tensor from its nearest."""
-        fit: dict[object, float] = {label: near[0] for label, near in nearest.items()}
-        for view, site in placed.items():
-            if site in computed.values and view.columns is not None:
-                _, live, (ours,) = self.bench.beside([view], computed.values[site])
-                fit[view] = float(distance(*(x - x.mean(-1, keepdim=True) for x in (live, ours))))
-            elif site in computed.values:
-                fit.update(zip([view], self._apart(self._sketched([view]), view, computed.values[site]), strict=False))
-        return fit
-
     def _distances(self, computed: Computed) -> dict[tuple[View, Site], float]:
-        groups: defaultdict[object, list[View]] = defaultdict(list)
-        for view in (view for view in self.free() if view not in self._far):
-            groups[view.width, view.whole, view.rows].append(view)
-        stacked = [(group, self._sketched(group)) for group in groups.values()]
-        return {
-            (view, site): apart
-            for site, values in computed.values.items()
-            for group, sketches in stacked
-            if group[0].fits(site) and site.port != "logits" and (not site.repeats or site.name in self.views)
-            for view, apart in zip(group, self._apart(sketches, group[0], values), strict=False)
-            if not site.repeats or view.label == site.name
-        }
-
-    def _sketched(self, views: list[View]) -> Tensor:
-        for view in (view for view in views if view not in self._sketches):
-            sketch = view.read()[view.sketch_rows - view.rows.start]
-            self._sketches[view] = sketch if view.whole else sketch.float()
-        return torch.stack([self._sketches[view] for view in views])
-
-    def _apart(self, sketches: Tensor, view: View, values: Tensor) -> list[float]:
-        """`sketches` are of views that have the rows of `view`. It is empty if the site has none of those."""
-        rows = view.sketch_rows - (len(self.bench.ids) - len(values))
-        skipped = int((rows < 0).sum())
-        return distance(sketches[:, skipped:], values[rows[skipped:]]).tolist() if skipped < len(rows) else []
-
-    def _nearest(self, apart: dict[tuple[View, Site], float]) -> dict[str, _Near]:
-        nearest: dict[str, _Near] = {}
-        for (view, site), value in apart.items():
-            if view.label not in nearest or value < nearest[view.label][0]:
-                nearest[view.label] = value, view, site
-        return nearest
+        return self._sketches.distances(computed, [view for view in self.free() if view not in self._far])
 
     def follow_patterns(self) -> None:
         """A fault can give a tensor the values of another site, as when two weights are swapped. Its name says more."""
@@ -236,7 +206,7 @@ class _Matcher:
                 del placed[view], self.by[view]
         for label, views in self._by_label(self.free()).items():
             if site := patterns.site_of(label):
-                any(view.fits(site) and self._place(view, site, "pattern") for view in views)
+                any(not view.guessed and self._place(view, site, "pattern") for view in views)
 
     def _patterns(self) -> Patterns:
         found = {view.label: self.bench.placed[view] for view, by in self.by.items() if by in ("value", "effect")}
@@ -256,6 +226,13 @@ class _Matcher:
             found[view.label].append(view)
         return found
 
+    def _is_copy(self, label: str, site: Site) -> bool:
+        """Bit for bit. But a copy of the last layer's output may be a final norm that was left out."""
+        twins = [view for view in self.views.get(label, ()) if not view.part]
+        shown = [view for view, other in self.bench.placed.items() if other is site]
+        same = any(a.rows == b.rows and a.read().equal(b.read().to(a.read().dtype)) for a in twins for b in shown)
+        return same and site.name != f"{self.layout.stack}.{self.layout.layers - 1}"
+
     def finished(self, shape_of: Callable[[str], list[int]], viewer: Viewer) -> Matching:
         used, unmatched = {view.name for view in self.by}, {}
         left = [name for name in self.views if name not in used]
@@ -267,8 +244,11 @@ class _Matcher:
             elif label in self.views and not self.views[label]:
                 counts = sorted({viewer.prompt, viewer.total})
                 unmatched[label] = state("unmatched.shape", shape=shape_of(label), tokens=counts)
-            elif label in self._repeats:
-                unmatched[label] = state("unmatched.repeats", site=self.layout.role(self._repeats[label].name))
+            elif site := self._repeats.get(label):
+                role = self.layout.role(site.name)
+                unmatched[label] = state(
+                    "unmatched.repeats" if self._is_copy(label, site) else "unmatched.near", site=role
+                )
             else:
                 unmatched[label] = state("unmatched.unlike")
         return Matching(self.by, unmatched)
@@ -276,4 +256,4 @@ class _Matcher:
 
 def _within(apart: float) -> float:
     """Beyond these ends, a change of distance says nothing."""
-    return min(max(apart, 1e-8), _ALIKE)
+    return min(max(apart, 1e-8), ALIKE)

@@ -1,6 +1,6 @@
 """Judges every site that live shows, a layer at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -34,22 +34,36 @@ class Readings:
                 if self.wrong:
                     self.reconsider(self.wrong, runner)
             if not (doubtful := self._contradicted()):
-                return
+                if not self._lead_away():
+                    return
+                self.contradicted += [view for view in self.bench.placed if view.name]
+                self.bench.placed = {view: site for view, site in self.bench.placed.items() if not view.name}
+                continue
             roles, wrong = {self.bench.layout.role(site.name) for site in doubtful}, self.wrong
             for view, site in list(self.bench.placed.items()):
                 if self.bench.layout.role(site.name) in roles and site in wrong:
                     del self.bench.placed[view]
                     self.contradicted.append(view)
 
-    def behind(self, site: Site) -> tuple[set[int], set[int]]:
-        """The operations that make the site from what live shows, at the tokens where it is wrong; and from which."""
+    def position(self, site: Site) -> int:
+        """A typical one at which the site is wrong."""
         reading = self.by_site[site]
-        middle = int((reading.rows[reading.wrong] if reading.off else reading.rows).median())
-        return self._behind(site, middle)
+        return int((reading.rows[reading.wrong] if reading.off else reading.rows).median())
 
-    def _behind(self, site: Site, position: int) -> tuple[set[int], set[int]]:
+    def behind(self, site: Site, position: int) -> tuple[set[int], set[int]]:
+        """The operations that make the site at this position from what live shows, and from which of that."""
         known = {one.node for view, one in self.bench.placed.items() if position in view.rows}
         return self.bench.layout.behind(site, known)
+
+    def in_prefill(self, site: Site, position: int) -> set[int]:
+        """The operations of the prefill that the site depends on. A decode step does through the prompt's K and V."""
+        if position < self.bench.prompt:
+            return self.behind(site, position)[0]
+        region, sources = self.behind(site, position)
+        known = {one.node for view, one in self.bench.placed.items() if 0 in view.rows}
+        read = (region | sources) - known
+        cache = (one for one in self.bench.layout.sites if one.port in ("key", "value") and one.node in read)
+        return {node for one in cache for node in self.bench.layout.behind(one, known)[0]}
 
     def _walk(self) -> None:
         bench, views = self.bench, self.bench.views()
@@ -67,7 +81,7 @@ class Readings:
     def _follows_known_choices(self, site: Site, reading: Reading) -> bool:
         layout = self.bench.layout
         ends = {int(reading.rows[0]), int(reading.rows[-1])} if layout.routers else ()
-        region = (layout.operations[node] for at in ends for node in self._behind(site, at)[0])
+        region = (layout.operations[node] for at in ends for node in self.behind(site, at)[0])
         return {layout.layer_of(one.scope or "") for one in region if one.name == "topk"} <= self.routed
 
     def _follow_routers(self, layer: int, here: dict[Site, list[View]], truth: Computed, floor: Computed) -> bool:
@@ -80,7 +94,7 @@ class Readings:
         after = [
             site
             for site, shown in here.items()
-            if any(operations[node].name == "topk" and node > start for node in self._behind(site, shown[0].rows[0])[0])
+            if any(operations[node].name == "topk" and node > start for node in self.behind(site, shown[0].rows[0])[0])
         ]
         if not (after := [site for site in after if site.path not in bench.layout.routers]):
             return False
@@ -107,22 +121,35 @@ class Readings:
         return True
 
     def _contradicted(self) -> list[Site]:
-        """Wrong sites whose first wrong follower is right without them. Such a tensor is not the site's,
-        or was changed after it was used. Q and K may be so together."""
-        bench, views, wrong = self.bench, self.bench.views(), self.wrong
-        sources = {site: self.behind(site)[1] for site in wrong}
+        """Wrong sites without which a wrong site after them is right. Such a tensor is not the site's, or was changed
+        after it was used. Q and K may be so together, and so may a whole chain."""
+        wrong = self.wrong
+        sources = {site: self.behind(site, self.position(site))[1] for site in wrong}
+        parents = {site: [one for one in wrong if one.node in sources[site]] for site in wrong}
+        chains: dict[Site, list[Site]] = {}
         for site in wrong:
-            if follower := next((one for one in wrong if site.node in sources[one]), None):
-                partners = [one for one in wrong if one.node in sources[follower]]
-                for group in [[site], partners][: 1 + (len(partners) > 1 and site is partners[0])]:
-                    placed = {view: one for view, one in bench.placed.items() if one not in group}
-                    span = (site.layer, follower.layer, placed)
-                    truth, floor = (bench.run(runner, *span) for runner in (bench.oracle, self.floor))
-                    before = self.by_site[follower]
-                    now = bench.again(follower, views[follower], before, truth, floor)
-                    if not now.off and IMPROVEMENT * now.error.norm() < before.error.norm():
-                        return group
+            chains[site] = list(dict.fromkeys(one for parent in parents[site] for one in (*chains[parent], parent)))
+            is_end = not any(site in others for others in parents.values())
+            groups = [*([parent] for parent in parents[site]), parents[site], chains[site] * is_end]
+            for group in dict.fromkeys(map(tuple, filter(None, groups))):
+                if self._right_without(site, group):
+                    return list(group)
         return []
+
+    def _right_without(self, site: Site, group: Collection[Site]) -> bool:
+        bench, before = self.bench, self.by_site[site]
+        placed = {view: one for view, one in bench.placed.items() if one not in group}
+        span = (min(one.layer for one in group), site.layer, placed)
+        truth = bench.run(bench.oracle, *span)
+        error = rms(bench.errors(site, views := bench.views()[site], truth, truth)[1])
+        if not IMPROVEMENT * error.norm() < before.error.norm():
+            return False
+        return not bench.again(site, views, before, truth, bench.run(self.floor, *span)).off
+
+    def _lead_away(self) -> bool:
+        """Whether live's logits are wrong with its activations and right without any, so that those are misread."""
+        site, named = self.bench.layout.sites[-1], {site for view, site in self.bench.placed.items() if view.name}
+        return bool(named) and site in self.wrong and self._right_without(site, named)
 
     def reconsider(self, sites: list[Site], runner: Runner) -> None:
         """Widens the sites' floors by another stock rounding. Blurred inputs widen every floor a little, so they count

@@ -102,6 +102,7 @@ def summary(inspection: Inspection) -> Statement:
         guessed=sum(by not in ("name", "map") for by in matching.by.values()),
         unmatched=len(missed),
         names=missed,
+        stored=inspection.stored and str(inspection.stored).removeprefix("torch."),
         worst=None if inspection.faults else max(ratios, default=None),
     )
 

@@ -37,15 +37,25 @@ class View:
     whole: bool = False
     columns: Tensor | None = None
     """For logits, `[rows, width]`: the token ids that the values are for."""
+    length: int = 0
+    """Of the token axis, as live gave it."""
+    guessed: range | None = None
+    """Where the tensor has rows to spare, and so other readings: the positions whose values must bear this one out."""
 
     @property
     def label(self) -> str:
         return self.name + self.part
 
     @property
+    def padded(self) -> bool:
+        """It takes the rows after the prompt for pads."""
+        return self.guessed == self.rows and not self.rows.start
+
+    @property
     def sketch_rows(self) -> Tensor:
         """Without the first token, which is the attention sink, and looks much the same in most layers."""
-        rows = self.rows[1:] if self.rows.start == 0 and len(self.rows) > 1 else self.rows
+        rows = self.guessed or self.rows
+        rows = rows[1:] if rows.start == 0 and len(rows) > 1 else rows
         return torch.linspace(rows[0], rows[-1], min(_SKETCH, len(rows))).round().long()
 
     def overlaps(self, other: "View") -> bool:
@@ -78,26 +88,34 @@ class Viewer:
 
         for axis, length in enumerate(shape if tensor.numel() else ()):
             width = shape.numel() // length
-            for rows in self._rows(length):
+            for rows, guessed in self._rows(length):
+                made = partial(View, name, rows, guessed=guessed, length=length)
                 if width in widths:
-                    views.append(View(name, rows, width, partial(read, axis, len(rows), slice(None)), whole=whole))
+                    views.append(made(width, partial(read, axis, len(rows), slice(None)), whole=whole))
                 for number, split in enumerate(() if whole else self._splits(width), 1):
                     views += [
-                        View(name, rows, len(columns), partial(read, axis, len(rows), columns), part, number)
+                        made(len(columns), partial(read, axis, len(rows), columns), part, number)
                         for part, columns in split
                     ]
         views = [view for view in views if view.rows != range(1) or name in self.layout.by_name]
         return sorted(views, key=lambda view: (view.split > 0, -len(view.rows)))
 
-    def _rows(self, count: int) -> list[range]:
-        """What an axis of this length may cover. Some engines run one step more than they were asked for, and many
-        compute the head only for the tokens that choose an output."""
+    def _rows(self, count: int) -> list[tuple[range, range | None]]:
+        """What an axis of this length may cover, and if that leaves rows over, where the guess is tested.
+
+        Many engines compute the head only for the tokens that choose an output. Some run one step more than they were
+        asked for, and some leave pads after the prompt.
+        """
         prompt, total = self.prompt, self.total
-        spans = [range(total), range(prompt), range(prompt - 1, total), range(prompt, total), range(prompt - 1, prompt)]
-        found = [rows for rows in spans if len(rows) == count] + [range(total)] * (
-            count - self.cut in (total, total + 1)
-        )
-        return list(dict.fromkeys(found))
+        whole, decoded = range(total), range(prompt, total)
+        spans = [whole, range(prompt), range(prompt - 1, total), decoded, range(prompt - 1, prompt)]
+        found: dict[range, range | None] = {rows: None for rows in spans if len(rows) == count}
+        for rows in (whole, decoded):
+            if rows and rows not in found and count - self.cut in (len(rows), len(rows) + 1):
+                found[rows] = decoded or whole
+        if count > prompt and count != total:
+            found.setdefault(range(prompt), range(prompt))
+        return list(found.items())
 
     def _splits(self, width: int) -> Iterator[Split]:
         """Q, K and V in one tensor, or gate and up: one after another, or taking turns by KV head or by channel."""
@@ -150,16 +168,3 @@ class Viewer:
             return {}
         rows = range(self.prompt - 1, self.prompt - 1 + len(values))
         return {View("", rows, values.shape[1], lambda: values, columns=columns): self.layout.sites[-1]}
-
-
-def distance(live: Tensor, computed: Tensor) -> Tensor:
-    """Between `[..., tokens, width]` and `[tokens, width]`, at the median token, as a share of the larger of the two.
-
-    For chosen experts it is the share of live's that were not chosen here.
-    """
-    if not live.is_floating_point():
-        return (live[..., None] != computed[:, None, :]).all(-1).float().mean((-1, -2))
-    computed = computed.to(live.dtype)
-    size = torch.maximum(live.norm(dim=-1), computed.norm(dim=-1)).clamp(min=1e-30)
-    apart: Tensor = ((live - computed).norm(dim=-1) / size).nan_to_num(2, 2).median(-1).values
-    return apart

@@ -134,11 +134,10 @@ class _Host:
         """`generate` on one prompt, with the engine's own activations or else those of its modules."""
         if self._can_be_asked():
             return self._engine.generate(prompts, steps, activations=True)
-        recorder = _recorder.Recorder()
-        with recorder.watching(_recorder.models_in(self._engine)):
+        with _recorder.recording(_recorder.models_in(self._engine)) as activations:
             (answer,) = self._engine.generate(prompts, steps)
         outputs = [int(token) for token in answer["output_ids"]]
-        return [{**answer, "activations": recorder.activations(prompts[0], outputs)}]
+        return [{**answer, "activations": activations(prompts[0], outputs)}]
 
 
 def _imported(where: str) -> Any:

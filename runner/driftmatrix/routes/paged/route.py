@@ -21,7 +21,7 @@ from driftmatrix.records.provenance import this_machine
 from driftmatrix.records.types import Provenance
 from driftmatrix.routes.paged.decoder import Admission, Decoder
 from driftmatrix.routes.paged.producers import Producer, check_producer, make_producer
-from driftmatrix.routes.recorder import Recorder
+from driftmatrix.routes.recorder import recording
 from driftmatrix.routes.route import Ability, Answers, Route
 from driftmatrix.trace import Prefilled, Request, Trace
 
@@ -92,10 +92,10 @@ class PagedRoute(Route):
 
     def observed(self, request: Request) -> Trace:
         """A producer that is no torch module, or is compiled, shows nothing of the prefill."""
-        recorder, producer, decoder = Recorder(), self.producer(), self.decoder([request])
-        with recorder.watching(filter(None, [getattr(producer, "module", None), decoder.model.module])):
+        producer, decoder = self.producer(), self.decoder([request])
+        with recording(filter(None, [getattr(producer, "module", None), decoder.model.module])) as activations:
             ((_, trace),) = decoder.run([Admission(request, producer.prefill([request.ids])[0])])
-        shown = recorder.activations(request.ids, trace.tokens or ())
+        shown = activations(request.ids, trace.tokens or ())
         return replace(trace, activations={name: torch.from_numpy(array) for name, array in shown.items()})
 
     def after_cancelled(self, request: Request, prefilled: Prefilled) -> Trace:

@@ -112,6 +112,16 @@ def test_a_recording_gives_its_ids_and_its_module(tiny, tmp_path, family, path, 
         test["test_the_kernel_is_within_rounding"]()
 
 
+def test_a_module_that_was_named_from_the_cache_alone_gets_a_test_too(tiny, tmp_path):
+    keys = {"engine": f"{ROOT}/tests/engines.py:CacheOnly", "input": 12, "output": 1, "requests": 1}
+    record = audit(tiny(), **keys, options={"fault": "plus_one"})
+    found, readme = reproduced(record, tmp_path, f"engine={keys['engine']}", "reruns=1")
+    assert found["operator"] == "model.layers.1.post_attention_layernorm"
+    assert "computed by the reference" in readme and "More reruns" in readme
+    with pytest.raises(AssertionError, match="times the tolerance"):
+        runpy.run_path(str(tmp_path / "out" / "test_module.py"))["test_the_kernel_is_within_rounding"]()
+
+
 def test_a_fault_that_does_not_come_back_is_written_as_recorded(tiny, tmp_path):
     keys = {"engine": f"{ROOT}/tests/engines.py:Faulty", "input": 12, "output": 2, "requests": 1, "precision": "fp32"}
     record = audit(tiny(), **keys, options={"fault": "relu"}, activations=False)

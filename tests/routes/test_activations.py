@@ -1,11 +1,14 @@
 """When activations are asked for, and how routes give them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from driftmatrix.reference import reference
 from driftmatrix.routes.answer_arrays import AnswerReader
+from driftmatrix.routes.paged.route import PagedRoute
 from driftmatrix.routes.recorder import recording
 from driftmatrix.selftest.planted import Fault, PlantedRoute
 from tests.cells import ROOT, SMOLLM2, audit, load, make_cell, session
@@ -96,3 +99,30 @@ def test_a_list_with_an_array_for_each_pass_is_joined(tiny):
     given = {"h": [torch.ones(1, 12, 96), torch.ones(1, 1, 96)], "note": "text"}
     trace = AnswerReader.of(make_cell(tiny()), session(tiny())).trace({"output_ids": [1, 2], "activations": given}, 12)
     assert [list(tensor.shape) for tensor in trace.activations.values()] == [[1, 13, 96], [0]]
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict", "words"),
+    [
+        (lambda trace: replace(trace, activations={}), "noise", "asked for activations and gave none"),
+        (lambda trace: replace(trace, tokens=None), "noise", "failed when it was asked for activations"),
+        (lambda trace: replace(trace, logits=trace.logits * 2, activations={}), "drift", "The first run was noise"),
+    ],
+)
+def test_what_goes_wrong_in_the_run_for_activations_is_said(tiny, change, verdict, words):
+    class Changing(PagedRoute):
+        def observed(self, request):
+            return change(super().observed(request))
+
+    record = audit(tiny(), Changing, prefill_precision="fp32", requests=1, activations=True)
+    assert (record["verdict"], words in record["finding"]) == (verdict, True), record["finding"]
+
+
+def test_activations_settle_a_mixture_of_experts_that_a_flip_left_in_doubt(tiny, monkeypatch):
+    monkeypatch.setattr(reference, "despite_flips", lambda judgement, _flipped: judgement)
+    keys = {"prefill_precision": "fp32", "input": 60, "output": 8, "requests": 12}
+    doubtful = [one for one in audit(tiny("mixtral"), **keys)["requests"] if one["verdict"] == "inconclusive"]
+    record = audit(tiny("mixtral"), activations=True, **keys)
+    (settled,) = (one for one in record["requests"] if one["modules"])
+    assert settled["name"] in [one["name"] for one in doubtful]
+    assert (settled["verdict"], "near ties between experts" in settled["finding"]) == ("noise", True)

@@ -80,7 +80,11 @@ RESTARTING = """
             "positions",
         ),
         (DECODE_OFF_BY_ONE + editing('del a["kv"]'), "decode", "positions"),
-        (editing('del a["kv"]; a["logits"][:, ::2] -= 0.5'), "unexplained", "unexplained"),
+        (
+            editing('del a["kv"]; x = a["logits"]; x[x < x.max(-1, keepdims=True) - 0.3] -= 0.5'),
+            "unexplained",
+            "unexplained",
+        ),
         (RESTARTING, "producer", "positions"),
         (editing('a["logits"] = a["logits"] * 1.5'), "head", "sampling"),
     ],

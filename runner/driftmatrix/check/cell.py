@@ -41,13 +41,12 @@ def check_cell(
     seconds = time.perf_counter() - started
     reruns: dict[str, dict[Request, Trace]] = {}
     severities: dict[Request, tuple[int, bool, float]] = {}
+    worst_runs: dict[Request, Trace] = {}
 
     def judged(request: Request, trace: Trace) -> Case:
         judgement = reference.judge(request, trace)
         severities[request] = severity(judgement)
         return Case(route, reference, request, list(served), trace, judgement, reference.free(request), reruns)
-
-    worst_runs: dict[Request, Trace] = {}
 
     def watched(case: Case) -> dict[str, object] | None:
         worst_runs[case.request] = case.live

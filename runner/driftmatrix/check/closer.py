@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from driftmatrix.check.result import RequestResult
-from driftmatrix.errors import InputError, describe
+from driftmatrix.errors import InputError, RouteError, describe
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.causes.projection import project, worth_projecting
@@ -76,32 +76,17 @@ def _convicted(result: RequestResult, reason: Statement, found: list[Statement])
 
 
 def _from_modules(
-    result: RequestResult, case: Case, judged: Callable[[Trace], Case], inspected: Inspected
+    result: RequestResult, first: Case, judged: Callable[[Trace], Case], inspected: Inspected
 ) -> RequestResult:
-    asked, cause, first = case.cell.activations, _cause(result), case
-    if case.live.activations and (asked is False or cause in _OUTSIDE_THE_MODEL):
-        result = result.noting(state("note.unread", names=["activations"]))
-        case = first = replace(case, live=replace(case.live, activations={}))
-    wanted = asked is True or (asked == "auto" and result.verdict == "drift" and cause not in _ONLY_STORED)
-    if wanted and not case.live.activations and cause not in _OUTSIDE_THE_MODEL:
-        if not case.can("observe"):
-            result = result.noting(state("note.no_activations", route=case.route.label) if asked is True else None)
-        elif asked is not True and (size := _bytes(case)) > _MOST_BYTES:
-            result = result.noting(state("note.many_activations", gib=size / 2**30))
-        else:
-            case = judged(case.route.observed(case.request))
-            result = result.noting(None if case.live.activations else state("note.none_recorded"))
-            if case.judgement.verdict == "drift" != result.verdict:
-                reason = state("observed_drifts", first=result.verdict, reason=case.judgement.reason)
-                cause, unknown = "unexplained", Diagnosis("unexplained", reason)
-                result = replace(_convicted(result, reason, []), cause=unknown, stage="unexplained")
+    result, case = _with_activations(result, first, judged)
+    cause = _cause(result)
     if not case.live.activations and not (cause == "unexplained" and case.live.kv):
         return result
     stored = bool(case.live.kv) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
     inspection = inspect(case, with_cache=not stored, explain=cause in (None, "unexplained"))
     if inspection.faults:
         result = _with_faults(result, inspection)
-    elif case is not first and case.judgement.verdict != "drift" == result.verdict:
+    elif first.judgement.verdict == "drift" and case.judgement.verdict != "drift":
         result = result.noting(state("note.not_again"))
     elif result.verdict == "inconclusive" and same_trace(case.live, first.live) and _settles(result, inspection):
         passed = state("within.modules", output=case.live.tokens is not None)
@@ -111,6 +96,28 @@ def _from_modules(
         result.figures["modules"] = report.modules(inspection)
     result.figures.update(inspected(case, inspection) or {})
     return result
+
+
+def _with_activations(result: RequestResult, case: Case, judged: Callable[[Trace], Case]) -> tuple[RequestResult, Case]:
+    """The run whose modules are to be judged: this one, or one that is made for its activations."""
+    asked, cause = case.cell.activations, _cause(result)
+    if asked is False or cause in _OUTSIDE_THE_MODEL:
+        unread = state("note.unread", names=["activations"]) if case.live.activations else None
+        return result.noting(unread), replace(case, live=replace(case.live, activations={}))
+    if case.live.activations or (asked == "auto" and (result.verdict != "drift" or cause in _ONLY_STORED)):
+        return result, case
+    if not case.can("observe"):
+        return result.noting(state("note.no_activations", route=case.route.label) if asked is True else None), case
+    if asked == "auto" and (size := _bytes(case)) > _MOST_BYTES:
+        return result.noting(state("note.many_activations", gib=size / 2**30)), case
+    try:
+        again = judged(case.route.observed(case.request))
+    except RouteError as error:  # hooks may not suit an engine, and its cache can still be searched
+        return result.noting(state("note.not_observed", error=scrubbed(str(error)))), case
+    if again.judgement.verdict == "drift" and result.verdict != "drift":
+        reason = state("observed_drifts", first=result.verdict, reason=again.judgement.reason)
+        result = replace(_convicted(result, reason, []), cause=Diagnosis("unexplained", reason), stage="unexplained")
+    return result.noting(None if again.live.activations else state("note.none_recorded")), again
 
 
 def _bytes(case: Case) -> int:

@@ -23,7 +23,8 @@ class _Projection(NamedTuple):
     from_ratio: float = 0.25
     """Under the bounds, faults are tried only where the error of the logits is over this many times the floor."""
     fall: float = 1.5
-    """The factor by which a fault must cut live's error."""
+    """The factor by which a fault must cut live's error. The most in 48 healthy requests of `benchmarks/projection.py`
+    was 0.83."""
     again: float = 1.2
     """The same on the cell's other requests, to which it was not fitted."""
     decisive: float = 4.0

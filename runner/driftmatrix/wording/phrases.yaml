@@ -359,7 +359,7 @@ operator: >-
   finite, and has NaN or infinity{% else %}the error in {{ tensor }} is {{ ratio|times }} what rounding gives there{% endif
   %}{{ ',' if ratio is not none else '' }} {{ extent }}.{% if followers %} {{ followers }} later tensor{{ 's are' if
   followers > 1 else ' is' }} wrong too, perhaps only because of this.{% endif %}{% if explanation %} Cause
-  {{ explanation }}.{% endif %}{% if narrowing %} To narrow it down, also show {{ narrowing|join(', ') }}.{% endif %}
+  {{ explanation.values.name }}: {{ explanation }}.{% endif %}{% if narrowing %} To narrow it down, also show {{ narrowing|join(', ') }}.{% endif %}
 operator.more: "{{ count }} more kinds of module are wrong too. The audit page lists them."
 operator.unexplained: no simple explanation fits the error in {{ path or 'the model' }}
 extent: >-
@@ -368,7 +368,7 @@ extent: >-
   channels %}, in {{ range(channels[0], channels[1] + 1)|listed('channel') }}{{ ', where live has zeros' if zero else ''
   }}{% endif %}
 explained: >-
-  {{ name }}: {% if module %}in {{ module }}, {% endif %}{{ fit }}. With the same in the reference, the error is
+  {% if module %}in {{ module }}, {% endif %}{{ fit }}. With the same in the reference, the error is
   {{ ratio|times }} what rounding gives{% for other in also %}. {{ other }}{% endfor %}
 explained.also: It fits as well that {% if path %}in {{ path }}, {% endif %}{{ fit }}
 activation: it applies {{ function }}, where the model has {{ own }}
@@ -418,7 +418,7 @@ note.modules: >-
   {{ 'all' if guessed == matched else guessed }} by value or by the pattern of names{% endif %}{% if worst is not none and matched %}, and no module is over
   its bound (at most {{ worst|times }} its rounding){% endif %}.{% if unmatched %} {{ unmatched }} {{ 'was' if unmatched ==
   1 else 'were' }} not matched, and so not checked: {{ names[:3]|map('truncate', 60, true, '', 0)|join(', ')
-  }}{{ ', ...' if names[3:] else '' }}.{% endif %}{% if stored %} They hold no more digits than {{ stored }}, and so were
+  }}{{ ' and others' if names[3:] else '' }}.{% endif %}{% if stored %} They hold no more digits than {{ stored }}, and so were
   judged only to that precision.{% endif %}
 note.one_request: "The activations of {{ count }} other request{{ 's' if count > 1 else '' }} were not judged."
 note.no_activations: "{{ route|opening }} shows no activations here, so activations=true had no effect."
@@ -427,4 +427,5 @@ note.many_activations: >-
   `driftmatrix repro`, or ask for them with activations=true.
 note.none_recorded: Live was asked for activations and gave none. If it is hooked, no module of it ran eagerly on this prompt.
 observed_drifts: "The first run was {{ first }}, but live drifts when the request runs alone to show its activations. {{ reason }}"
+note.not_observed: "Live failed when it was asked for activations, so none were judged. {{ error }}"
 note.not_again: Run alone to record its activations, the request did not drift, so no module could be named.

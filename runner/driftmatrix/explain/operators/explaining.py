@@ -71,10 +71,10 @@ class Explainer:
                 yield guess.guess(value)
         linear = kind_of(bench.oracle.model.module.get_submodule(path)) == "linear"
         if linear and (site.path, site.port) == (path, "") and site.width <= _SORTED_ROWS:
-            _, live, (true,) = bench.beside(
-                bench.views()[site], bench.run(bench.oracle, site.layer, site.layer).values[site]
-            )
-            yield permuted(torch.cdist(live.T.float().nan_to_num(), true.T.float().nan_to_num()).argmin(1))
+            computed = bench.run(bench.oracle, site.layer, site.layer).values[site]
+            rows, live, (true,) = bench.beside(bench.views()[site], computed)
+            channels = (values[self._in_phase(rows)].T.float().nan_to_num() for values in (live, true))
+            yield permuted(torch.cdist(*channels).argmin(1))
         yield from self._swaps(path)
 
     def _swaps(self, path: str) -> Iterator[Guess]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from driftmatrix.explain.operators.readings import Readings
+from driftmatrix.judge.bounds import MODULE_TOKEN
 from driftmatrix.judge.ratio import rms
 from driftmatrix.judge.slots import HUGE
 from driftmatrix.models.sites import Site
@@ -38,16 +39,17 @@ def extent(readings: Readings, site: Site) -> Statement:
         ids = views[0].columns
         channels = list(span) if ids is None else [int(ids[0, at]) for at in span] if ids.stride(0) == 0 else None
     part = slice(None) if channels is None or site.port == "logits" else slice(channels[0], channels[1] + 1)
+    wrong = reading.wrong | (reading.ratios > MODULE_TOKEN)  # the first token needs less, once another is wrong
     phases = [
         "decode" if reading.rows[phase][0] >= bench.prompt else "prefill"
         for phase in reading.phases
-        if reading.wrong[phase].float().mean() >= _MOST
+        if wrong[phase].float().mean() >= _MOST
     ]
-    others = any(phase.sum() > 2 and not reading.wrong[phase].any() for phase in reading.phases)
+    others = any(phase.sum() > 2 and not wrong[phase].any() for phase in reading.phases)
     everywhere = len(phases) + others == len(reading.phases) and bool(phases)
     return state(
         "extent",
-        positions=None if everywhere else reading.rows[reading.wrong].tolist(),
+        positions=None if everywhere else reading.rows[wrong].tolist(),
         only=phases[0] if everywhere and others else None,
         heads=heads,
         channels=channels,

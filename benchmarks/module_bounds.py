@@ -1,6 +1,6 @@
 """The largest ratios of single modules in healthy runs, which set `MODULE_TYPICAL` and `MODULE_TOKEN`.
 
-    python -m benchmarks.module_bounds [NAME ...] [--requests 8]
+    python -m benchmarks.module_bounds [NAME ...] [--requests 3]
 
 Each request is judged with all of its activations, and again with only each layer's output. The prompts are `plain`.
 """
@@ -56,7 +56,7 @@ def inspections(name, requests, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(RUNS))
-    parser.add_argument("--requests", type=int, default=6)
+    parser.add_argument("--requests", type=int, default=3)
     given = parser.parse_args()
     print("| run | requests | convictions | at the median token | at any token |")
     for name in given.names:

@@ -47,6 +47,18 @@ def with_running_totals(model: Model) -> Model:
     return Intercepted(model, replacements)
 
 
+def with_running_attention(model: Model) -> Model:
+    """A model with eager attention, whose scores and weighted values are running totals too, as MLX's are on a CPU."""
+
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        total = left[..., :1] * right[..., :1, :]
+        for term in range(1, left.shape[-1]):
+            total.addcmul_(left[..., term : term + 1], right[..., term : term + 1, :])
+        return total
+
+    return Intercepted(model, {torch.matmul: product})
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _product(x, weight.T, bias)
 

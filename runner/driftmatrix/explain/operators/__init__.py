@@ -20,6 +20,7 @@ from driftmatrix.explain.operators.matching import Matching, match
 from driftmatrix.explain.operators.readings import Readings
 from driftmatrix.explain.operators.views import Viewer
 from driftmatrix.models.attention import other_kernel
+from driftmatrix.models.matmul import with_running_attention
 from driftmatrix.models.numerics import NUMERICS, Numerics
 from driftmatrix.models.sites import Layout, layout_of
 from driftmatrix.plan.activation_map import read_activation_map
@@ -116,8 +117,10 @@ def stock_floors(case: Case, numerics: Numerics, stored: torch.dtype | None) -> 
     yield Runner(first, stored)
     if kernel := other_kernel(first):
         yield Runner(reference.floor_model(kernel), stored)
-    if not stored:
-        yield Runner(reference.floor_model("summing"), None if in_fp32 else numerics.compute)
+    if not in_fp32 and not stored:
+        yield Runner(first, numerics.compute)
+    elif not stored:
+        yield Runner(with_running_attention(reference.weights.resummed("fp32", case.cell.reference_device, "eager")))
 
 
 def _faults(readings: Readings, cheap: bool, explain: bool) -> Iterator[Fault]:

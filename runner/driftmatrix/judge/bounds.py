@@ -16,7 +16,7 @@ BOUNDS: dict[RatioName, float] = {
 
 MODULE_TYPICAL, MODULE_TOKEN = 2.0, 8.0
 """For one module on live's own inputs: at the median token, and at any one token. The healthy runs of
-`benchmarks/module_bounds.py` reach 1.4 and 3.8; docs/operators.md has them."""
+`benchmarks/module_bounds.py` reach 1.2 and 3.1; docs/operators.md has them."""
 
 
 class _Projection(NamedTuple):

@@ -73,8 +73,8 @@ class Explainer:
         if linear and (site.path, site.port) == (path, "") and site.width <= _SORTED_ROWS:
             computed = bench.run(bench.oracle, site.layer, site.layer).values[site]
             rows, live, (true,) = bench.beside(bench.views()[site], computed)
-            channels = (values[self._in_phase(rows)].T.float().nan_to_num() for values in (live, true))
-            yield permuted(torch.cdist(*channels).argmin(1))
+            ours, theirs = (values[self._in_phase(rows)].T.float().nan_to_num() for values in (live, true))
+            yield permuted(torch.cdist(ours, theirs).argmin(1))
         yield from self._swaps(path)
 
     def _swaps(self, path: str) -> Iterator[Guess]:

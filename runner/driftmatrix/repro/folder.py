@@ -76,8 +76,14 @@ def write_reproducer(out: Path, found: Reproducer) -> None:
     revision = record["provenance"]["revision"]
     readme = _rendered(
         "README.md.j2",
-        **vars(found)
-        | {key: value and described(value) for key in ("original", "workload") for value in [vars(found)[key]]},
+        record=record,
+        cell=cell,
+        command=found.command,
+        note=found.note,
+        can_rerun=found.can_rerun,
+        module=found.module,
+        original=found.original and described(found.original),
+        workload=found.workload and described(found.workload),
         title=_title(record, cell),
         request=request,
         model=f"{cell.model}, revision {revision[:12]}"

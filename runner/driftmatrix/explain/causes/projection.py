@@ -17,7 +17,7 @@ from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.causes.fit import differs, fitted, minimise
 from driftmatrix.explain.causes.model_faults import Fitted, ModelFault, gross_faults, slight_faults, window
 from driftmatrix.explain.causes.trying import wrong_span
-from driftmatrix.judge.bounds import ENOUGH, PROJECTION
+from driftmatrix.judge.bounds import BOUNDS, ENOUGH, PROJECTION
 from driftmatrix.judge.judgement import step_errors
 from driftmatrix.judge.logits import counted_columns
 from driftmatrix.kv.cache import mapped
@@ -134,7 +134,8 @@ class Projection:
         prompt, cost = len(self.case.request.ids), cache(lambda size: -self.fall(window(size)))
         steps = self.case.judgement.steps
         assert steps
-        off = [step for step, over in zip(steps.index, steps.error > 5 * steps.floor.max(), strict=True) if over]
+        beyond = steps.error > BOUNDS["position"] * steps.floor.max()
+        off = [step for step, over in zip(steps.index, beyond, strict=True) if over]
         if off and off[0]:
             return window(min((size for size in range(prompt + off[0] - 3, prompt + off[0]) if size > 0), key=cost))
         best = min((2**power for power in range(1, prompt.bit_length() + 1)), key=cost)

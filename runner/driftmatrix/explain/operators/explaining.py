@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -82,14 +83,10 @@ class Explainer:
         model = self.readings.bench.oracle.model
         own = [name for name, part in model.module.get_submodule(path).named_children() if kind_of(part) == "linear"]
         own = [name for name in own if f"{path}.{name}" in self.conviction.suspects]
-        for index, first in enumerate(own):
-            for second in own[index + 1 :]:
-                if weight_of(model, f"{path}.{first}").shape == weight_of(model, f"{path}.{second}").shape:
-                    yield Guess(
-                        "other_weight",
-                        state("other_weight.swapped", names=[first, second]),
-                        with_swapped(first, second),
-                    )
+        for first, second in combinations(own, 2):
+            if weight_of(model, f"{path}.{first}").shape == weight_of(model, f"{path}.{second}").shape:
+                found = state("other_weight.swapped", names=[first, second])
+                yield Guess("other_weight", found, with_swapped(first, second))
 
     def _fitted(self, family: Family, path: str) -> float | None:
         def residual(value: float) -> Tensor:
@@ -120,12 +117,12 @@ class Explainer:
         return min([self.conviction.site.layer, *(layout.layer_of(path) for _, path in changes)])
 
     def confirmed(self, guess: Guess, path: str) -> Explained | None:
-        layout, modules = self.readings.bench.layout, dict(self.readings.bench.oracle.model.module.named_modules())
         here = [(guess.change, path)]
         if _FALL * self._residual(here).norm() > self._before.norm():
             return None
         if (ratio := self._left(here)) is not None:
             return Explained(guess, path, ratio)
+        layout, modules = self.readings.bench.layout, dict(self.readings.bench.oracle.model.module.named_modules())
         others = dict.fromkeys(layout.role(path).replace("{n}", str(layer)) for layer in range(layout.layers))
         if self.conviction.followers and len(others) > 1:
             ratio = self._left([(guess.change, other) for other in others if other in modules])

@@ -62,13 +62,6 @@ def test_without_out_only_an_unfinished_run_of_the_same_plan_is_resumed(tiny, tm
     assert folder.default_folder("quick", cells) != first
 
 
-def test_a_secret_in_a_command_is_not_written_down(tiny, monkeypatch):
-    monkeypatch.setenv("VENDOR_TOKEN", "abcdef123456")
-    cell = make_cell(tiny(), prefill="command", prefill_command=("run", "--token=abcdef123456"))
-    planned = folder.shareable(folder.planned_cells([cell])[cell])
-    assert "abcdef123456" not in repr(error_record(planned, "it said abcdef123456"))
-
-
 def test_groups_share_a_model_and_put_long_outputs_first():
     cells = [make_cell(model, input=n, output=out) for out in (8, 32) for n in (10, 20) for model in "ab"]
     groups = group_cells(cells, workers=1, loads={})

@@ -11,7 +11,9 @@ import pytest
 from driftmatrix import load_audit
 from driftmatrix.cli.main import main
 from driftmatrix.records import store
-from tests.cells import COMMAND, cli, live_rows
+from tests.cells import COMMAND, live_rows, spawn
+
+pytestmark = pytest.mark.slow
 
 PRODUCER = """
 import json, os, pathlib, shutil, signal, sys, time
@@ -99,7 +101,7 @@ def test_a_killed_run_leaves_no_process_or_lock_and_resumes(words, tmp_path, cap
     (finished,) = store.record_paths(out)
     before = finished.stat().st_mtime_ns
     (tmp_path / "hold-11").unlink()
-    assert cli(*words).returncode == 0
+    assert spawn(*words).returncode == 0
     assert (set(verdicts(out).values()), finished.stat().st_mtime_ns) == ({"exact"}, before)
     assert "not run again: 1 of 3 cells" in load_audit(out).summary
     assert {row["cell"]["input"]: row["reused"] for row in live_rows(out)} == {10: True, 11: False, 12: False}
@@ -131,17 +133,17 @@ def test_a_killed_run_takes_a_launchers_processes_with_it(words, tmp_path):
 def test_a_killed_worker_costs_one_cell_which_is_run_again_and_kept_as_history(words, tmp_path):
     out = tmp_path / "out"
     (tmp_path / "kill-11").touch()
-    assert cli(*words).returncode == 3
+    assert spawn(*words).returncode == 3
     assert verdicts(out) == {10: "exact", 11: "error", 12: "exact"}
     assert "SIGKILL" in live_rows(out)[0]["finding"]
     (tmp_path / "kill-11").unlink()
-    assert cli(*words).returncode == 0
+    assert spawn(*words).returncode == 0
     assert "SIGKILL" in load_audit(out).earlier_failures[0].finding
 
 
 def test_a_hang_costs_one_cell(words, tmp_path):
     (tmp_path / "hold-12").touch()
-    done = cli(*words, "input=10,12", "timeout=6")
+    done = spawn(*words, "input=10,12", "timeout=6")
     assert (done.returncode, verdicts(tmp_path / "out")) == (3, {10: "exact", 12: "error"})
     assert "ran past timeout=6" in done.stdout
 
@@ -152,7 +154,7 @@ def test_a_disk_that_takes_no_record_gives_a_clear_error_and_damages_nothing(tin
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
-    done = cli("-m", f"model={tiny()}", "input=300", f"out={tmp_path}", preexec_fn=small_files)
+    done = spawn("-m", f"model={tiny()}", "input=300", f"out={tmp_path}", preexec_fn=small_files)
     assert (done.returncode, "cannot write" in done.stderr, "Traceback" in done.stderr) == (3, True, False), done.stderr
     assert [path.name for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size >= 4096] == []
     assert isinstance(store.read_plan(tmp_path), dict)
@@ -161,8 +163,8 @@ def test_a_disk_that_takes_no_record_gives_a_clear_error_and_damages_nothing(tin
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_a_launcher_gives_the_serial_audit(tiny, tmp_path, launcher):
     words = ["-m", f"model={tiny()}", "input=20,30", "concurrency=1,2", "output=8", "probes=[]"]
-    serial = cli(*words, "threads=1", f"out={tmp_path / 'serial'}")
-    spread = cli(*words, f"hydra/launcher={launcher}", "workers=2", "threads=1", f"out={tmp_path / 'spread'}")
+    serial = spawn(*words, "threads=1", f"out={tmp_path / 'serial'}")
+    spread = spawn(*words, f"hydra/launcher={launcher}", "workers=2", "threads=1", f"out={tmp_path / 'spread'}")
     assert (serial.returncode, spread.returncode) == (0, 0), spread.stderr
     assert serial.stdout == spread.stdout
     assert len([path for path in (tmp_path / "spread" / "hydra").iterdir() if path.name.isdigit()]) == 2

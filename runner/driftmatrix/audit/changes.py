@@ -149,7 +149,7 @@ def _summary(
     if other := sum(a.head["fingerprint"] != b.head["fingerprint"] for a, b in recorded if a.head and b.head):
         yield f"The weights, prompts or files are not the same in {count(other, 'cell')}."
     if not moved:
-        yield "Provenance is the same."
+        yield "Packages, devices and servers are the same."
 
 
 def result(row: Row | None) -> str:

@@ -1,4 +1,4 @@
-"""What one run's folder holds, read and checked, with the home folder written as `~`."""
+"""What one run's folder holds, read and checked, with the home folder written as `~` and no secrets."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +8,12 @@ from typing import Any, TypeVar, cast
 from driftmatrix.audit.packed import Packed
 from driftmatrix.errors import InputError
 from driftmatrix.paths import without_home
+from driftmatrix.plan.route_options import goes_to_live
 from driftmatrix.records import store
 from driftmatrix.records.store import Damaged
 from driftmatrix.records.types import PlanFile
+from driftmatrix.secret import PLACEHOLDER, secrets_in, struck
+from driftmatrix.secret.finding import replace_secrets
 
 T = TypeVar("T")
 
@@ -45,22 +48,34 @@ def read_folder(given: Path) -> Folder:
         raise InputError(f"cannot read {name}: {error.strerror}. {mend}") from None
     if plan is None and not records:
         raise InputError(f"{name} holds neither a plan nor records. {mend}")
-    home = str(Path.home())
 
     def read(file: Path) -> Packed | Damaged:
-        record = _homeless(store.read_record(file), home)
+        record = _shareable(store.read_record(file))
         return record if isinstance(record, Damaged) else Packed(record)
 
-    return Folder(path, _homeless(plan, home), list(map(read, records)), list(map(read, history)))
+    return Folder(path, _shareable(plan), list(map(read, records)), list(map(read, history)))
 
 
-def _homeless(data: T, home: str) -> T:
-    """`data` with the home folder written as `~`. This comes first, since a wrapped or escaped path cannot be found."""
-    node: Any = data
-    if isinstance(node, str):
-        return cast(T, without_home(node)) if home in node else data
-    if isinstance(node, dict):
-        return cast(T, {key: value if key in _NUMBERS else _homeless(value, home) for key, value in node.items()})
-    if isinstance(node, list):
-        return cast(T, [_homeless(item, home) for item in node])
-    return data
+def _shareable(data: T) -> T:
+    """A plan or a record without the home folder's path, and without the secrets that an earlier release stored in it.
+
+    This comes first, since a wrapped or escaped text cannot be found.
+    """
+    if not isinstance(data, dict):
+        return data
+    given = [(key, value) for one in data.get("cells", [data]) for key, value in one["cell"].items() if value]
+    secrets = {secret for key, value in given if goes_to_live(key) for secret in secrets_in(key, value)}
+    home = str(Path.home())
+
+    def cleaned(node: Any) -> Any:
+        if isinstance(node, str):
+            node = struck(node, secrets, PLACEHOLDER) if secrets else node
+            return without_home(node) if home in node else node
+        if isinstance(node, dict):
+            return {key: value if key in _NUMBERS else cleaned(sealed(key, value)) for key, value in node.items()}
+        return list(map(cleaned, node)) if isinstance(node, list) else node
+
+    def sealed(key: str, value: Any) -> Any:
+        return replace_secrets(key, value, lambda _secret: PLACEHOLDER) if secrets and goes_to_live(key) else value
+
+    return cast(T, cleaned(data))

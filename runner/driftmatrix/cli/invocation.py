@@ -12,6 +12,7 @@ from driftmatrix.paths import local, without_home
 from driftmatrix.plan.declare import Key
 from driftmatrix.plan.keys import KEYS
 from driftmatrix.plan.matrix import Axes
+from driftmatrix.secret import secrets_in
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ def read_invocation(words: Sequence[str], keys: Mapping[str, Key] = KEYS) -> Inv
     hydra = [word for word in given.words if word.lstrip("+~").startswith(("hydra/", "hydra."))]
     names = [word for word in given.words if word not in hydra and _is_name(word)]
     for word in hydra:
+        key, _, value = word.partition("=")
+        if secrets_in(key, value):
+            raise InputError(
+                f"{key} holds a secret, which Hydra would write into its files. "
+                "Export it in the shell instead: jobs inherit the environment."
+            )
         if word.lstrip("+~").startswith(("hydra/sweeper", "hydra.sweeper", "hydra.mode")):
             raise InputError(f"{word}: a matrix needs driftmatrix's own sweeper. Remove it; any launcher will do.")
         if word.lstrip("+~").startswith(("hydra.sweep.dir", "hydra.run.dir")):

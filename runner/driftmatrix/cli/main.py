@@ -10,6 +10,7 @@ from pathlib import Path
 
 from driftmatrix.audit.text import visible
 from driftmatrix.errors import InputError
+from driftmatrix.secret import forget, known_secrets, secrets_in, struck
 from driftmatrix.streams import forgiving_streams
 from driftmatrix.verdict import BAD_INPUT, GATES, HOLDS, UNCHECKED
 
@@ -18,7 +19,7 @@ driftmatrix: is it rounding or a bug, and where?
 
   driftmatrix [MATRIX] [key=value ...]       run a matrix (default: quick) and print the audit
   driftmatrix -m key=a,b key=c,d ...         run just these axes over the defaults
-  driftmatrix plan [MATRIX] [key=value ...]  list the cells; loads no weights
+  driftmatrix plan [MATRIX] [key=value ...]  list and check the cells; loads no weights
   driftmatrix plan --schema                  print the JSON Schema of a matrix file
   driftmatrix audit DIR... [--format F]      merge records: table, md, json, csv, junit, html
   driftmatrix check-model MODEL              can the dense graph serve this model?
@@ -80,15 +81,22 @@ def _files(command: str, marks: dict[str, list[bool]], words: Sequence[str]) -> 
 def _plan(words: Sequence[str]) -> int:
     from driftmatrix.cli.invocation import read_invocation
     from driftmatrix.cli.output import show
-    from driftmatrix.cli.planning import plan_alone
+    from driftmatrix.cli.planning import plan_and_place
     from driftmatrix.plan.listing import list_cells
     from driftmatrix.plan.matrix import matrix_schema
+    from driftmatrix.sweep.run import check_cells
+    from driftmatrix.sweep.worker import Worker
 
     if list(words) == ["--schema"]:
         show(json.dumps(matrix_schema(), indent=1) + "\n")
     else:
         invocation = read_invocation(words)
-        show(visible(list_cells(plan_alone(invocation, invocation.matrix))))
+        plan, scheduled = plan_and_place(invocation, invocation.matrix)
+        show(visible(list_cells(plan)))  # at once, since the checks that need transformers take seconds
+        try:
+            check_cells(plan, list(plan.cells), scheduled, fetches=False)
+        finally:
+            Worker.dismiss()
     return HOLDS
 
 
@@ -162,8 +170,11 @@ COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with forgiving_streams():
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    try:
+        with forgiving_streams():
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    finally:
+        forget()
 
 
 def _dispatch(words: list[str]) -> int:
@@ -180,14 +191,20 @@ def _dispatch(words: list[str]) -> int:
             return HOLDS
         return command(words)
     except InputError as error:
-        print(f"driftmatrix: {visible(str(error))}", file=sys.stderr)
+        _fail(f"driftmatrix: {error}", words)
         return BAD_INPUT
     except OSError as error:  # a full disk, above all. Exit code 1 would claim that the gate failed
-        print(f"driftmatrix: {visible(str(error))}", file=sys.stderr)
+        _fail(f"driftmatrix: {error}", words)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
     except Exception:
         import traceback
 
-        traceback.print_exc()
+        _fail(traceback.format_exc(), words)
     return UNCHECKED
+
+
+def _fail(message: str, words: list[str]) -> None:
+    """A message may quote a word of the command line that was refused before its secret was sealed."""
+    typed = [secret for word in words for secret in secrets_in(*word.partition("=")[::2])]
+    print(visible(struck(message, [*typed, *secrets_in("", words), *known_secrets()])), file=sys.stderr)

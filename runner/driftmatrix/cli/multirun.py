@@ -1,10 +1,11 @@
 """Starts Hydra, and does the sweeper's work once Hydra calls back."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
 from unittest.mock import patch
@@ -12,14 +13,16 @@ from unittest.mock import patch
 import hydra
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from driftmatrix.cli.invocation import Invocation
-from driftmatrix.cli.output import finish_run
+from driftmatrix.cli.output import finish_run, show
 from driftmatrix.cli.planning import as_plain_overrides, hydra_errors, is_scheduled, launcher_kind, make_plan
 from driftmatrix.paths import bundled
 from driftmatrix.plan.matrix import Axes
 from driftmatrix.plan.shell import literal
+from driftmatrix.secret import PLACEHOLDER, secrets_in
+from driftmatrix.secret.finding import replace_secrets
 from driftmatrix.sweep import hardware
 from driftmatrix.sweep.job import run_job
 from driftmatrix.sweep.run import Launcher, run_plan
@@ -32,7 +35,20 @@ a run and `plan` cannot read them differently."""
 
 def job(config: DictConfig) -> None:
     """The function that Hydra's launcher calls for each job."""
+    _strike_secrets(config)
     run_job(Path(config.job_file))
+
+
+def _strike_secrets(config: DictConfig) -> None:
+    """A user's own Hydra config may hold a secret, and a launcher may store the config that it or a job has."""
+    for name, value in config.items_ex(resolve=False):
+        if name in ("hydra", "job_file"):
+            continue
+        if isinstance(value, DictConfig):
+            _strike_secrets(value)
+        elif secrets_in(str(name), OmegaConf.to_container(value) if OmegaConf.is_list(value) else value):
+            with read_write(config):
+                config[name] = PLACEHOLDER
 
 
 def start(invocation: Invocation, matrix: str | None, files: Axes | None = None) -> int:
@@ -47,13 +63,24 @@ def start(invocation: Invocation, matrix: str | None, files: Axes | None = None)
         _asked.set((matrix, files or {}, invocation.shell))
         Worker.shared(hardware.environment(invocation.shell.get("threads", [None])[0]))  # imports while this plans
     try:
-        with _command_line(words), hydra_errors():
+        with _command_line(words), hydra_errors(), _without_secrets() if invocation.shows else nullcontext():
             hydra.main(str(bundled("conf")), "config", version_base="1.3")(job)()
     except SystemExit as end:
         return int(end.code or 0)
     finally:
         Worker.dismiss()
     return 0
+
+
+@contextmanager
+def _without_secrets() -> Iterator[None]:
+    """Shows what Hydra prints meanwhile, with a placeholder for each secret in the config."""
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        show(replace_secrets("", printed.getvalue(), lambda _secret: PLACEHOLDER))
 
 
 @contextmanager
@@ -73,6 +100,7 @@ def sweep(config: DictConfig, context: HydraContext, task: TaskFunction) -> int:
     def launch(out: Path, jobs: Sequence[Path]) -> None:
         folder = str(out.resolve() / "hydra")
         config.hydra.sweep.dir = folder
+        _strike_secrets(config)
         launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
         overrides = [[f"+job_file={literal(str(path))}", f"hydra.sweep.dir={literal(folder)}"] for path in jobs]
         with redirect_stdout(sys.stderr):  # launchers log there, and it is for results alone

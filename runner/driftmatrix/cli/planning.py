@@ -17,15 +17,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from driftmatrix.cli.invocation import Invocation
 from driftmatrix.errors import InputError
+from driftmatrix.extras import install_hint
 from driftmatrix.paths import bundled, local
 from driftmatrix.plan.build import Plan, build_plan
 from driftmatrix.plan.cell import route_of
 from driftmatrix.plan.keys import GROUPS, KEYS, LATER_KEYS, known_key, read_value
 from driftmatrix.plan.matrix import Axes, Matrix, read_matrix
-from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS
+from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS, goes_to_live
 from driftmatrix.plan.shell import literal
 from driftmatrix.plan.sizes import check_sizes, host_memory
 from driftmatrix.prompts.sources import load_prompts
+from driftmatrix.secret import sealed
 
 Load = Callable[[list[str]], DictConfig]
 """Composes the config with these choices of groups."""
@@ -38,7 +40,7 @@ def hydra_errors() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         message = " ".join(str(error).split("Config search path")[0].split())
         if "hydra/launcher" in message:
-            message += " The launchers are extras: pip install '.[joblib]' or '.[submitit]' in the checkout."
+            message += f" The launchers are packages of their own. {install_hint('joblib', 'submitit')}"
         raise InputError(f"Hydra config: {message}") from None
 
 
@@ -50,7 +52,9 @@ def make_plan(matrix_name: str | None, files: Axes, shell: Axes, load: Load) -> 
         if not local(file).exists():
             raise InputError(f"{file}: no such file or folder. Check the path.")
     with hydra_errors():
-        plan = build_plan(matrix, shell, lambda choices: _compose(load, choices), lambda p: len(load_prompts(p)), files)
+        plan = build_plan(
+            matrix, shell, lambda choices: config_values(load, choices), lambda p: len(load_prompts(p)), files
+        )
         if plan.settings.out and "${" in plan.settings.out:  # such as ${now:%H-%M}
             plan = replace(plan, settings=replace(plan.settings, out=OmegaConf.create({"out": plan.settings.out}).out))
         if not is_scheduled(load([])):
@@ -73,6 +77,11 @@ def is_scheduled(config: DictConfig) -> bool:
 
 def plan_alone(invocation: Invocation, matrix_name: str | None) -> Plan:
     """The plan that the sweeper would make, without starting a multirun."""
+    return plan_and_place(invocation, matrix_name)[0]
+
+
+def plan_and_place(invocation: Invocation, matrix_name: str | None) -> tuple[Plan, bool]:
+    """The plan, and whether its cells would run on machines that a scheduler picks."""
     folders = [str(bundled("conf")), *([str(Path(invocation.config_dir).resolve())] if invocation.config_dir else [])]
     first, *others = folders[::-1] if invocation.config_name else folders
     search = [f"hydra.searchpath={literal([f'file://{folder}' for folder in others])}"] if others else []
@@ -83,11 +92,15 @@ def plan_alone(invocation: Invocation, matrix_name: str | None) -> Plan:
             return compose(invocation.config_name or "config", overrides, return_hydra_config=True)
 
         plain = cache(lambda: load([]))
-        return make_plan(matrix_name, {}, invocation.shell, lambda choices: load(choices) if choices else plain())
+        plan = make_plan(matrix_name, {}, invocation.shell, lambda choices: load(choices) if choices else plain())
+        return plan, is_scheduled(plain())
 
 
-def _compose(load: Load, choices: Sequence[tuple[str, Any]]) -> Mapping[str, Any]:
-    """A group's value names a config file if there is one, and is otherwise the key's own value."""
+def config_values(load: Load, choices: Sequence[tuple[str, Any]]) -> Mapping[str, Any]:
+    """Every key's value under these choices of groups.
+
+    A group's value names a config file if there is one, and is otherwise the key's own value.
+    """
     files = {group: value for group, value in choices if value and re.fullmatch(r"[A-Za-z][\w.-]*", value, re.ASCII)}
     while True:
         try:
@@ -126,7 +139,7 @@ def as_plain_overrides(shell: Axes, presets: Sequence[Path]) -> list[str]:
         if len(values) > 1:
             raise InputError(f"{key} has several values, and this flag shows one config. Use `driftmatrix plan`.")
         is_file = any((folder / key / f"{values[0]}.yaml").is_file() for folder in presets)
-        words.append(
-            f"{'++' * key.startswith(OPTION_PREFIX)}{key if is_file else GROUPS.get(key, key)}={literal(values[0])}"
-        )
+        name = key if is_file else GROUPS.get(key, key)
+        value = sealed(key, values[0]) if goes_to_live(key) else values[0]
+        words.append(f"{'++' * key.startswith(OPTION_PREFIX)}{name}={literal(value)}")
     return words

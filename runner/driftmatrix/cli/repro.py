@@ -27,7 +27,7 @@ from driftmatrix.plan.shell import literal
 from driftmatrix.records.types import Record
 from driftmatrix.repro.folder import PROMPTS, Reproducer, check_folder, write_reproducer
 from driftmatrix.repro.make import as_recorded, prompts_in, shrunk
-from driftmatrix.repro.rerun import write_prompts
+from driftmatrix.repro.rerun import as_prompt_file
 from driftmatrix.routes import make_route
 from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.session import Session
@@ -60,9 +60,6 @@ def repro(words: Sequence[str]) -> int:
             found = _made(record, replace(invocation, shell=given), audit.gate, reruns, out, Path(scratch))
         finally:
             EngineProcess.stop()
-    out.mkdir(parents=True, exist_ok=True)
-    if found.workload:
-        write_prompts(out / PROMPTS, found.workload.prompts)
     write_reproducer(out, found)
     show(visible((out / "README.md").read_text(encoding="utf-8")))
     tell(f"The reproducer is in {out}.")
@@ -99,7 +96,7 @@ def _made(
         return as_recorded(record, cell, session, tell)
     axes = _axes(recorded, invocation)
     if prompts := prompts_in(record):
-        write_prompts(scratch / PROMPTS, prompts)
+        (scratch / PROMPTS).write_text(as_prompt_file(prompts))
         axes |= {"prompts": [str(scratch / PROMPTS)], "input": [None], "requests": [len(prompts)]}
     plan = plan_alone(replace(invocation, shell=axes), None)
     (cell,) = plan.cells

@@ -19,7 +19,8 @@ from driftmatrix.plan.declare import Key
 from driftmatrix.plan.keys import KEYS
 from driftmatrix.plan.kinds import choice, optional, several, whole
 from driftmatrix.records import store
-from driftmatrix.records.provenance import scrubbed
+from driftmatrix.records.ownership import is_taken, refuse_taken
+from driftmatrix.secret import scrubbed
 from driftmatrix.selftest.faults import KINDS
 from driftmatrix.selftest.operators import score
 from driftmatrix.selftest.operators.running import run_operator_trials
@@ -81,6 +82,7 @@ def selftest(words: Sequence[str]) -> int:
     with holding(out):
         if store.record_paths(out):
             raise InputError(f"out={out} already holds a run, and a self-test does not resume. Choose another folder.")
+        refuse_taken(out, filter(is_taken, [out / "selftest.txt"]))
         session = Session.of(locate(cell.model, cell.model_revision), out, settings.reuse_mb)
         command = scrubbed(
             shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith(("out=", "run=")))])
@@ -97,7 +99,7 @@ def selftest(words: Sequence[str]) -> int:
             tell(f"driftmatrix: {error}")
             return UNCHECKED
         show(text)
-        store.write_text(out / "selftest.txt", text)
+        store.write_text(out / "selftest.txt", text, listed=True)
         write_audit(load_audit([out]), out)
     tell(f"Every run's evidence is in {out / 'audit.html'}.")
     return HOLDS if right else FAILS

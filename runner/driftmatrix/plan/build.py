@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from driftmatrix.checkpoint.locate import locate
@@ -13,7 +13,8 @@ from driftmatrix.plan.expand import MAX_CELLS, boundary_lengths, expand, too_man
 from driftmatrix.plan.keys import GROUPS, RUN_KEYS, Settings, show
 from driftmatrix.plan.matrix import Axes, Matrix, Point
 from driftmatrix.plan.names import PROMPT_SETS, TEXT_SETS, TURN_TOKENS, TURNS
-from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS
+from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS, goes_to_live
+from driftmatrix.secret import sealed
 
 Compose = Callable[[tuple[tuple[str, Any], ...]], Mapping[str, Any]]
 """Takes the choices of config groups, and returns a value for every key."""
@@ -32,6 +33,7 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
         if len(shell[key]) > 1:
             raise InputError(f"{key}={show(shell[key])}: it holds for the whole run. Give one value.")
     compose, count_prompts, find = cache(compose), cache(count_prompts), cache(locate)
+    seal = lru_cache(None, typed=True)(sealed)
     cells: dict[Cell, None] = {}
     run: dict[str, Any] = {}
     asks_for_traffic = False
@@ -43,7 +45,7 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
             if excludable and any(_matches(rule, point, values) for rule in matrix.exclude):
                 continue
             _check_unused(values, shell, compose(()))
-            cell = Cell.of(values)
+            cell = Cell.of(values | {key: seal(key, values[key]) for key in sorted(filter(goes_to_live, values))})
             check_values(values)
             check_cell(cell, find(cell.model, cell.model_revision))
             cells[cell] = None

@@ -9,6 +9,7 @@ from driftmatrix.plan.cell import CELL_KEYS
 from driftmatrix.plan.declare import Key, declared, key
 from driftmatrix.plan.kinds import OPTION, SECONDS, TEXT, choice, optional, whole
 from driftmatrix.plan.route_options import OPTION_PREFIX
+from driftmatrix.secret import secrets_in
 from driftmatrix.verdict import GATES, Gate
 
 
@@ -53,6 +54,8 @@ def known_key(given: object, keys: Mapping[str, Key] = KEYS) -> str:
             raise InputError(f"{given}: an engine's option is a Python keyword argument. Use letters, digits and _.")
         return OPTION_PREFIX + option
     name = {field: group for group, field in GROUPS.items()}.get(name, name)
+    if "remote_code" in name:
+        raise InputError(f"{given}: a checkpoint's own code is never run. The model must be one that transformers has.")
     if name not in keys:
         raise InputError(f"unknown key {given}. {suggest(name, keys)}")
     return name
@@ -67,7 +70,7 @@ def read_value(name: str, value: Any, keys: Mapping[str, Key] = KEYS) -> Any:
     try:
         return spec_of(name, keys).kind.read(value)
     except ValueError as mend:
-        shown = "" if spec_of(name, keys).secret else f"={show(value)[:200]}"
+        shown = "" if spec_of(name, keys).secret or secrets_in(name, value) else f"={show(value)[:200]}"
         raise InputError(f"{name}{shown}: {mend}") from None
 
 

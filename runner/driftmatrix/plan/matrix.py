@@ -161,7 +161,9 @@ class _Reader:
     def single(self, key: str, value: Any) -> Any:
         if isinstance(value, list) and not spec_of(key).kind.is_list and not key.startswith(OPTION_PREFIX):
             if len(value) != 1:
-                raise InputError(f"{key}={value}: one value is needed here. To try several, list them under axes.")
+                raise InputError(
+                    f"{key}: one value is needed here, not {len(value)}. To try several, list them under axes."
+                )
             value = value[0]
         value = read_choice(key, value)
         if key == "model" or (key == "prompts" and value.lower() not in PROMPT_SETS):

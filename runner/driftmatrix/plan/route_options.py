@@ -133,6 +133,16 @@ class FileOptions:
 OPTION_PREFIX = "engine.options."
 
 
+def goes_to_live(key: str) -> bool:
+    """Whether the key's value is text that only live reads, and so may hold a secret."""
+    return key.startswith(OPTION_PREFIX) or key in (
+        "prefill.command",
+        "server.url",
+        "server.compare_url",
+        "server.model",
+    )
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     name: str | None = key(

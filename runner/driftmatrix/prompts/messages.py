@@ -1,5 +1,6 @@
 """Prompts given as a conversation."""
 
+import re
 import reprlib
 from typing import Any
 
@@ -68,10 +69,14 @@ def _written(turn: Fields) -> object:
 def _content(turn: Fields, number: int) -> str:
     for key in _NOT_TEXT:
         if turn.get(key):
-            raise InputError(f"message {number} has {key}, which is not read. Give the rendered text as prompt.")
+            mend = "Only text is audited." if key in ("images", "audio") else "Give the rendered text as prompt."
+            raise InputError(f"message {number} has {key}, which is not read. {mend}")
     content = _written(turn)
     if content is None:
         raise InputError(f'message {number} has no content. Add "content": "...".')
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict) and (medium := re.search("image|video|audio|file", f"{part.get('type')} {[*part]}")):
+            raise InputError(f"message {number} holds a part of type {medium[0]}. Only text is audited, so remove it.")
     if isinstance(content, list) and len(content) == 1 and isinstance(content[0], dict):
         content = content[0].get("text", content)  # OpenAI's parts; servers differ on how they join several
     return text_of(f"the content of message {number}", content)

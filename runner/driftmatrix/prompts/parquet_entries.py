@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from driftmatrix.errors import InputError
+from driftmatrix.extras import install_hint
 from driftmatrix.prompts import keys
 from driftmatrix.prompts.cells import cell_value, plain_value
 from driftmatrix.prompts.excerpt import MAX_BYTES, Entries
@@ -23,7 +24,7 @@ def parquet_entries(path: Path) -> tuple[Entries, bool]:
     try:  # by name, because pyarrow is optional and ships no type information
         arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
     except ImportError:
-        raise InputError(f"{path}: reading Parquet needs pyarrow. Install it: pip install '.[parquet]'") from None
+        raise InputError(f"{path}: reading Parquet needs pyarrow. {install_hint('parquet')}") from None
     batches, size = [], 0
     try:
         # With a buffer, pages are read as they are needed, and not a whole row group at once.

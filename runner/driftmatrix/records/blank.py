@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.shell import rerun_command
-from driftmatrix.records.provenance import scrubbed, this_machine
+from driftmatrix.records.provenance import this_machine
 from driftmatrix.records.schemas import VERSION
 from driftmatrix.records.types import Heading, PlannedCell, Record
+from driftmatrix.secret import scrubbed
 
 
 def heading(planned: PlannedCell) -> Heading:

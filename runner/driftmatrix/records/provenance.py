@@ -1,6 +1,5 @@
 """Where a record was made. It is shared, so it holds no secrets, environment values or home paths."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -8,19 +7,9 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from driftmatrix.paths import without_home
 from driftmatrix.records.types import Provenance
 
 _PACKAGES = ("driftmatrix", "torch", "transformers", "tokenizers", "safetensors", "numpy", "hydra-core")
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|KEY(_|$)")
-
-
-def scrubbed(text: str) -> str:
-    """The text without secrets or home paths. Use it on text from elsewhere, such as a program's error message."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
-            text = text.replace(value, f"${name}")
-    return without_home(text).encode(errors="backslashreplace").decode()
 
 
 @cache

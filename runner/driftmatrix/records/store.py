@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from driftmatrix.records import schemas
+from driftmatrix.records.ownership import claim
 from driftmatrix.records.types import PlanFile, Record
 from driftmatrix.records.upgrade import upgraded
 
@@ -26,8 +27,11 @@ class Damaged:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that becomes `path` in one step, so that no reader sees half a file."""
+def replacing(path: Path, listed: bool = False) -> Iterator[Path]:
+    """Yields a scratch path that becomes `path` in one step, so that no reader sees half a file.
+
+    A file with a name that a user's file may have too is `listed` as ours.
+    """
     scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,6 +39,8 @@ def replacing(path: Path) -> Iterator[Path]:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+            if listed:
+                claim(path, scratch)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
@@ -45,8 +51,8 @@ def replacing(path: Path) -> Iterator[Path]:
         ) from None
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def write_text(path: Path, text: str, listed: bool = False) -> None:
+    with replacing(path, listed) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 

@@ -12,10 +12,11 @@ from driftmatrix.audit.text import markdown, one_line
 from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.route_options import ROUTE_KEYS
+from driftmatrix.records.ownership import is_taken, refuse_taken
 from driftmatrix.records.store import replacing, write_text
 from driftmatrix.records.types import Record, RequestRecord
 from driftmatrix.repro.module import ModuleCase
-from driftmatrix.repro.rerun import described
+from driftmatrix.repro.rerun import as_prompt_file, described
 from driftmatrix.repro.shrink import Workload
 from driftmatrix.verdict import VERDICTS
 
@@ -39,11 +40,10 @@ class Reproducer:
 
 
 def check_folder(out: Path) -> None:
-    """An earlier reproducer is replaced, and nothing else is."""
+    """An earlier reproducer is replaced, unless the user has edited it, as by putting a kernel into its test."""
     if out.exists() and not out.is_dir():
         raise InputError(f"out={out}: it is a file. Choose a folder.")
-    if not (out / "repro.json").is_file() and (taken := [name for name in _OWN if (out / name).exists()]):
-        raise InputError(f"out={out}: it already holds {taken[0]}, which is not a reproducer's. Choose another folder.")
+    refuse_taken(out, filter(is_taken, (out / name for name in _OWN)))
 
 
 def worst_request(record: Record) -> RequestRecord | None:
@@ -55,12 +55,15 @@ def worst_request(record: Record) -> RequestRecord | None:
 
 def write_reproducer(out: Path, found: Reproducer) -> None:
     record, cell, request = found.record, found.cell, worst_request(found.record)
-    for name in ("module.safetensors", "test_module.py"):
+    check_folder(out)  # shrinking may have taken hours
+    for name in _OWN:
         (out / name).unlink(missing_ok=True)
+    if found.workload:
+        write_text(out / PROMPTS, as_prompt_file(found.workload.prompts), listed=True)
     if found.module:
-        with replacing(out / "module.safetensors") as scratch:
+        with replacing(out / "module.safetensors", listed=True) as scratch:
             save_file(found.module.tensors, scratch, {"module": found.module.path})
-        write_text(out / "test_module.py", _rendered("test_module.py.j2", module=found.module))
+        write_text(out / "test_module.py", _rendered("test_module.py.j2", module=found.module), listed=True)
     prompts = [list(ids) for ids in found.workload.prompts] if found.workload else []
     data = {
         "schema_version": 1,
@@ -72,7 +75,7 @@ def write_reproducer(out: Path, found: Reproducer) -> None:
         "command": found.command,
         "reruns": found.reruns,
     }
-    write_text(out / "repro.json", json.dumps(data, ensure_ascii=False) + "\n")
+    write_text(out / "repro.json", json.dumps(data, ensure_ascii=False) + "\n", listed=True)
     revision = record["provenance"]["revision"]
     readme = _rendered(
         "README.md.j2",
@@ -94,7 +97,7 @@ def write_reproducer(out: Path, found: Reproducer) -> None:
         exit_code=3 if record["verdict"] in ("error", "inconclusive") else 1,
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", found.command))]),
     )
-    write_text(out / "README.md", readme)
+    write_text(out / "README.md", readme, listed=True)
 
 
 def _title(record: Record, cell: Cell) -> str:

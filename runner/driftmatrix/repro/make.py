@@ -8,12 +8,12 @@ from driftmatrix.paths import local
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import PROMPT_SETS
 from driftmatrix.plan.shell import rerun_command
-from driftmatrix.records.provenance import scrubbed
 from driftmatrix.records.types import Record
 from driftmatrix.repro.folder import Reproducer, worst_request
 from driftmatrix.repro.module import ModuleCase, module_case
 from driftmatrix.repro.rerun import Rerunner, Run, run_once, symptom, with_workload
 from driftmatrix.repro.shrink import Prompt, Shrinker, Workload
+from driftmatrix.secret import scrubbed
 from driftmatrix.session import Session
 from driftmatrix.verdict import Gate
 

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from driftmatrix.check.cell import check_cell
 from driftmatrix.check.record import to_record
@@ -45,9 +44,9 @@ def symptom(record: Record) -> tuple[object, ...]:
     return record["verdict"], record["tokens_equal"]
 
 
-def write_prompts(path: Path, prompts: Sequence[Prompt]) -> None:
+def as_prompt_file(prompts: Sequence[Prompt]) -> str:
     lines = (json.dumps({"name": f"prompt-{n}", "input_ids": list(ids)}) for n, ids in enumerate(prompts, 1))
-    path.write_text("".join(f"{line}\n" for line in lines))
+    return "".join(f"{line}\n" for line in lines)
 
 
 def with_workload(cell: Cell, workload: Workload, prompts: str) -> Cell:
@@ -68,7 +67,7 @@ class Rerunner:
     def run(self, workload: Workload) -> Run:
         self.runs += 1
         path = self.session.out / f"prompts-{self.runs}.jsonl"
-        write_prompts(path, workload.prompts)
+        path.write_text(as_prompt_file(workload.prompts))
         return run_once(with_workload(self.cell, workload, str(path)), self.session)
 
     def fails(self, workload: Workload, like: Callable[[Record], bool] | None = None) -> bool:

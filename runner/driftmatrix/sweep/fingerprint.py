@@ -18,6 +18,7 @@ from driftmatrix.plan.checks import source_of
 from driftmatrix.plan.plugins import engine_source
 from driftmatrix.plan.route_options import EngineOptions
 from driftmatrix.prompts.sources import prompt_path
+from driftmatrix.secret import marks, unsealed
 
 _REDIRECTION = re.compile(r">+\s*\S+")  # a file that a shell command writes
 _SMALL = 2**26  # bytes: up to this a file is known by its contents, and beyond by its size and time
@@ -29,11 +30,13 @@ def fingerprints(cells: Sequence[Cell]) -> list[str]:
     engines = cache(lambda engine: [_contents(path, True) for path in _engine_files(engine)] + _installed(engine))
 
     def of(cell: Cell) -> str:
-        named = (cell.file, cell.kv.ids, cell.kv.blocks, cell.activation_map, *(cell.prefill.command or ()))
+        command = unsealed(cell.prefill.command or ())
+        named = (cell.file, cell.kv.ids, cell.kv.blocks, cell.activation_map, *command)
         read = [contents(local(name), name == cell.file) for name in named if isinstance(name, str)]
         prompts = contents(prompt_path(cell.prompts), False)
-        run = programs(cell.prefill.command or (), cell.prefill.backend)
+        run = programs(command, cell.prefill.backend)
         read += [source_of(cell).revision] if cell.quant.source else []
+        read += marks(cell)
         return digest([revision(cell.model, cell.model_revision), prompts, *read, *run, *engines(cell.engine)])
 
     return list(map(of, cells))
@@ -70,7 +73,9 @@ def _engine_files(engine: EngineOptions) -> Iterator[Path]:
         else:
             yield from _package(source)
     yield from (
-        local(value) for _, value in engine.options if isinstance(value, str) and _contents(local(value), False)
+        local(value)
+        for _, value in unsealed(engine.options)
+        if isinstance(value, str) and _contents(local(value), False)
     )
 
 

@@ -1,24 +1,27 @@
 """The run's folder: choosing it, holding it, and finding what is left to do in it."""
 
-import shutil
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from driftmatrix.audit.formats import audit_paths
+from driftmatrix.audit.formats import audit_paths, looks_like_audit
 from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell, digest
 from driftmatrix.records import store
-from driftmatrix.records.provenance import scrubbed, version_of
+from driftmatrix.records.ownership import is_taken, refuse_taken
+from driftmatrix.records.provenance import version_of
 from driftmatrix.records.types import PlanFile, PlannedCell, Record
 from driftmatrix.sweep.fingerprint import fingerprints
 
 _COMPUTING = ("torch", "transformers", "onnxruntime", "openvino")
 """Packages whose version can change a result."""
+_FOLDERS = {"records": ("[!.]*.json", r"[0-9a-f]{16}\.json"), ".jobs": ("*", r"\d+\.json|slot-\d+\.lock|\..*\.part")}
+"""The folders in which a run moves or deletes files: which files those are, and how its own are named."""
 
 
 def planned_cells(cells: Sequence[Cell]) -> dict[Cell, PlannedCell]:
@@ -27,14 +30,6 @@ def planned_cells(cells: Sequence[Cell]) -> dict[Cell, PlannedCell]:
         cell: {"id": digest(values := cell.values()), "fingerprint": fingerprint, "cell": values}
         for cell, fingerprint in zip(cells, fingerprints(cells), strict=True)
     }
-
-
-def shareable(planned: PlannedCell) -> PlannedCell:
-    """The cell as it may be written down: a command's arguments can hold a secret that the shell put there."""
-    command = planned["cell"].get("prefill.command")
-    if not isinstance(command, list):
-        return planned
-    return {**planned, "cell": {**planned["cell"], "prefill.command": [scrubbed(str(word)) for word in command]}}
 
 
 def default_folder(name: str, cells: Sequence[PlannedCell] = ()) -> Path:
@@ -51,10 +46,11 @@ def default_folder(name: str, cells: Sequence[PlannedCell] = ()) -> Path:
 
 @contextmanager
 def holding(out: Path) -> Iterator[None]:
-    """The system drops the lock when this process ends, however it ends. Bad input leaves no new folder behind."""
-    made = next((path for path in reversed([out, *out.parents]) if not path.exists()), None)
+    """The system drops the lock when this process ends, however it ends. Bad input leaves no empty folder behind."""
+    made = [path for path in (out, *out.parents) if not path.exists()]
     lock = FileLock(out / ".lock")
     try:
+        refuse_taken(out, _in_the_way(out))
         out.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
@@ -64,14 +60,30 @@ def holding(out: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
-        if made:
-            shutil.rmtree(out, ignore_errors=True)
-            for parent in out.parents:
-                if parent.is_relative_to(made) and not any(parent.iterdir()):
-                    parent.rmdir()
+        with suppress(OSError):  # an engine, or the user, may have put something there meanwhile
+            if made:
+                (out / ".lock").unlink(missing_ok=True)
+            for path in made:
+                path.rmdir()
         raise
     finally:
         lock.release()
+
+
+def _in_the_way(out: Path) -> Iterator[Path]:
+    """The user's files that a run into `out` would replace, move or delete."""
+    plan = store.read_plan(out)
+    if isinstance(plan, store.Damaged) or (out / "plan.json").is_symlink():
+        yield out / "plan.json"
+    yield from (
+        path for path in audit_paths(out).values() if is_taken(path, lambda one: bool(plan) and looks_like_audit(one))
+    )
+    if (lock := out / ".lock").is_symlink() or (lock.exists() and lock.stat().st_size):
+        yield lock
+    for name, (touched, ours) in _FOLDERS.items():
+        if (out / name).exists() and not (out / name).is_dir():
+            yield out / name
+        yield from (path for path in (out / name).glob(touched) if not re.fullmatch(ours, path.name))
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from driftmatrix.records.blank import error_record
 from driftmatrix.records.store import write_record, write_text
 from driftmatrix.records.types import PlannedCell
 from driftmatrix.sweep import hardware
-from driftmatrix.sweep.folder import shareable
 from driftmatrix.sweep.worker import Worker, WorkerLostError
 
 SILENCE = 300
@@ -59,7 +58,6 @@ def run_job(path: Path) -> None:
                 record = worker.call("run", planned, job.out, job.reuse_mb, index in last_uses, timeout=job.timeout)
             except WorkerLostError as loss:
                 record = error_record(planned, str(loss), time.perf_counter() - started)
-            record["cell"] = shareable(planned)["cell"]
             write_record(Path(job.out), record)
 
 

@@ -47,9 +47,7 @@ def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> i
     planned = folder.planned_cells(plan.cells)
     out = local(plan.settings.out) if plan.settings.out else folder.default_folder(plan.name, list(planned.values()))
     with folder.holding(out):
-        if isinstance(found := store.read_plan(out), store.Damaged) and not store.record_paths(out):
-            raise InputError(f"out={out}: its plan.json is not a run's ({found.reason}). Choose another folder.")
-        cells = [folder.shareable(cell) for cell in planned.values()]
+        cells = list(planned.values())
         finished = [cell for cell in plan.cells if folder.finished_record(out, planned[cell])]
 
         def plan_file() -> PlanFile:
@@ -67,7 +65,9 @@ def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> i
                     store.write_plan(out, plan_file())
                 kept = set(finished)
                 pending = [cell for cell in plan.cells if cell not in kept]
-                loads = _check(plan, pending, launcher) if pending else {}
+                loads = check_cells(plan, pending, launcher.scheduled) if pending else {}
+            if not launcher.in_process:
+                Worker.dismiss()
             if moved := folder.make_room(out, cells, [planned[cell] for cell in pending]):
                 say(f"{moved} records of an earlier plan are kept in {out / 'set-aside'}.")
             if done := len(planned) - len(pending):
@@ -102,20 +102,18 @@ def _unconfirmed(plan: Plan, out: Path, finished: Mapping[Cell, PlannedCell]) ->
     return {cell for cell, unchanged in zip(finished, same, strict=True) if not unchanged}
 
 
-def _check(plan: Plan, cells: list[Cell], launcher: Launcher) -> Mapping[Cell, Hashable]:
-    """Raises InputError. Returns what each cell's route loads."""
+def check_cells(plan: Plan, cells: list[Cell], scheduled: bool, fetches: bool = True) -> Mapping[Cell, Hashable]:
+    """Raises InputError for what cannot be run. Returns what each cell's route loads. See `preflight`."""
     worker = Worker.shared(hardware.environment(plan.settings.threads))
     try:
         found: dict[Cell, Hashable] | InputError = worker.call(
-            "check", cells, not launcher.scheduled, timeout=max(plan.settings.timeout, 600)
+            "check", cells, not scheduled, fetches, timeout=max(plan.settings.timeout, 600)
         )
     except WorkerLostError as loss:
         say(f"The checks before the run did not finish. {loss}")  # each cell will meet the cause and record it
         return {}
     if isinstance(found, InputError):
         raise found
-    if not launcher.in_process:
-        Worker.dismiss()
     return found
 
 
@@ -124,7 +122,7 @@ def _launch(plan: Plan, groups: list[list[PlannedCell]], out: Path, launcher: La
     slots = 0 if launcher.scheduled else min(launcher.workers, len(groups))
     shared = (str(out.resolve()), str(Path.cwd()), settings.timeout, settings.reuse_mb, settings.threads, slots)
     try:
-        jobs.mkdir(mode=0o700, exist_ok=True)  # a job holds its command as given, with any secret in it
+        jobs.mkdir(exist_ok=True)
         for index, cells in enumerate(groups):
             Job(cells, *shared, socket.gethostname(), os.getpid()).save(jobs / f"{index}.json")
         with _progress(plan, out, jobs):

@@ -31,11 +31,11 @@ class Service:
         self._session: Session | None = None
         self._key: object = None
 
-    def check(self, cells: list[Cell], here: bool) -> dict[Cell, Hashable] | InputError:
+    def check(self, cells: list[Cell], here: bool, fetches: bool) -> dict[Cell, Hashable] | InputError:
         from driftmatrix.check.preflight import preflight
 
         try:
-            return preflight(cells, here)
+            return preflight(cells, here, fetches)
         except InputError as error:
             return error
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, ClassVar
 
+from driftmatrix.secret import VAULT
+
 _OUT_OF_MEMORY = ", as the system does when memory runs out"
 
 
@@ -16,11 +18,16 @@ class WorkerLostError(RuntimeError):
     """The worker died, or was stopped at its time limit."""
 
 
+def _with_secrets(environment: Mapping[str, str]) -> object:
+    """A worker that was started before the plan was made does not have the plan's secrets."""
+    return dict(environment), os.environ.get(VAULT)
+
+
 class Worker:
     _warm: ClassVar["Worker | None"] = None
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = dict(environment)
+        self._started_with = _with_secrets(environment)
         self._connection, theirs = Pipe()
         watched, self._lifeline = os.pipe()
         self._process = subprocess.Popen(
@@ -37,7 +44,11 @@ class Worker:
     @classmethod
     def shared(cls, environment: Mapping[str, str]) -> "Worker":
         """This process's worker. A launcher that runs several jobs in one process thus keeps the model loaded."""
-        if cls._warm is None or cls._warm.environment != environment or cls._warm._process.poll() is not None:
+        if (
+            cls._warm is None
+            or cls._warm._started_with != _with_secrets(environment)
+            or cls._warm._process.poll() is not None
+        ):
             cls.dismiss()
             cls._warm = cls(environment)
         return cls._warm

@@ -1,7 +1,6 @@
 """An engine's process, seen from outside. A crash or a hang in it is a RouteError, and the next call starts anew."""
 
-import codecs
-import os
+import io
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import torch
 
 from driftmatrix.errors import RouteError
 from driftmatrix.routes.engine import host
+from driftmatrix.secret import known_secrets, scrubbed, struck
 
 _QUOTED = 3000
 """Characters of a traceback, or of an engine's last output, that an error keeps."""
@@ -25,7 +25,7 @@ class EngineProcess:
     _current: ClassVar["EngineProcess | None"] = None
 
     def __init__(self, python: str, source: str) -> None:
-        self.started_as = (python, source)
+        self.started_as = (python, source, known_secrets())
         self.signature: dict[str, Any] = {}
         self.arguments: Mapping[str, Any] | None = None
         """What the engine was loaded with, once it is."""
@@ -39,7 +39,7 @@ class EngineProcess:
             stderr=subprocess.STDOUT,
         )
         theirs.close()
-        self._last_output = ""
+        self._last_output, self._secrets = "", known_secrets()
         self._reader = threading.Thread(target=self._pass_on_output, daemon=True)
         self._reader.start()
 
@@ -53,7 +53,12 @@ class EngineProcess:
         """
         process = cls._current
         other = process and arguments is not None and process.arguments not in (None, arguments)
-        if process is None or other or process.started_as != (python, source) or process._process.poll() is not None:
+        if (
+            process is None
+            or other
+            or process.started_as != (python, source, known_secrets())
+            or process._process.poll() is not None
+        ):
             cls.stop()
             process = cls._current = cls(python, source)
             process.signature = process.call("its import", "describe", timeout=timeout)
@@ -84,14 +89,15 @@ class EngineProcess:
             failure = f"The engine {self._death()} in {doing}.{self._last_words()}"
         else:
             if reply is None:
+                EngineProcess.stop()
                 failure = (
                     f"The engine ran past engine.timeout={timeout:g} seconds in {doing}, and was stopped. "
                     f"Raise engine.timeout if it needs longer.{self._last_words()}"
                 )
             elif "error" in reply:
                 failure = (
-                    f"The engine failed in {doing}: {reply['error'][:_QUOTED]}\n"
-                    f"Traceback (most recent call last):\n{reply['traceback'][-_QUOTED:].rstrip()}"
+                    f"The engine failed in {doing}: {scrubbed(reply['error'])[:_QUOTED]}\n"
+                    f"Traceback (most recent call last):\n{scrubbed(reply['traceback'])[-_QUOTED:].rstrip()}"
                 )
             else:
                 return reply["result"]
@@ -116,19 +122,21 @@ class EngineProcess:
             code = self._process.wait(10)
         except subprocess.TimeoutExpired:
             return "stopped answering"
-        self._reader.join(2)
         return f"exited with code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
 
     def _last_words(self) -> str:
+        self._reader.join(2)
         return f" Its last output:\n{said}" if (said := self._last_output.strip()) else ""
 
     def _pass_on_output(self) -> None:
-        """What an engine prints goes to standard error, since standard output is for results alone."""
+        """What an engine prints goes to standard error, since standard output is for results alone.
+
+        It goes a line at a time, so that a secret is never cut in two before it is struck.
+        """
         assert self._process.stdout
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        with self._process.stdout as output:
-            while chunk := os.read(output.fileno(), 2**16):
-                text = decoder.decode(chunk)
+        with io.TextIOWrapper(self._process.stdout, "utf-8", "replace", newline="") as output:
+            for line in output:
+                text = struck(line, self._secrets)
                 self._last_output = (self._last_output + text)[-_QUOTED:]
                 with suppress(OSError, ValueError):
                     sys.stderr.write(text)

@@ -12,7 +12,7 @@ from typing import Any
 from driftmatrix.errors import InputError, RouteError, suggest
 from driftmatrix.judge.tokens import first_end
 from driftmatrix.paths import local
-from driftmatrix.plan.cell import CELL_KEYS
+from driftmatrix.plan.cell import CELL_KEYS, digest
 from driftmatrix.plan.plugins import engine_source, plugins
 from driftmatrix.plan.route_options import OPTION_PREFIX
 from driftmatrix.records.types import Provenance
@@ -20,6 +20,7 @@ from driftmatrix.routes.answer import wrong
 from driftmatrix.routes.answer_arrays import AnswerReader
 from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.routes.route import Ability, Answers, Route
+from driftmatrix.secret import unsealed
 from driftmatrix.trace import Prefilled, Request, Trace
 
 _SHAPING = ("width", "padding", "batch", "context", "block_size", "device")
@@ -52,7 +53,7 @@ class EngineRoute(Route):
         if not here:
             return self.cell.engine
         try:
-            return self.cell.engine.name, self.cell.engine.python, repr(self._arguments)
+            return self.cell.engine.name, self.cell.engine.python, digest(self._arguments)
         except RouteError:
             return None  # it fails on import, which each cell will record with the traceback
 
@@ -163,7 +164,7 @@ class EngineRoute(Route):
             arguments["model"] = str(self.session.weights.checkpoint.path)
         if "context" in arguments and not cell.context:
             arguments["context"] = -(-(self.longest_prompt()[0] + cell.output) // cell.block_size) * cell.block_size
-        for option, value in cell.engine.options:
+        for option, value in unsealed(cell.engine.options):
             if option in arguments:
                 raise InputError(
                     f"{OPTION_PREFIX}{option}: the engine gets {option} from the cell. Give it as {option}=."

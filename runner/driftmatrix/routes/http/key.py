@@ -1,10 +1,9 @@
 """The API key: read from the environment when it is needed, and struck from whatever leaves this package."""
 
-import json
 import os
-from urllib.parse import quote
 
 from driftmatrix.errors import RouteError
+from driftmatrix.secret import struck
 
 
 def authorization(variable: str | None) -> dict[str, str]:
@@ -21,11 +20,4 @@ def authorization(variable: str | None) -> dict[str, str]:
 
 def redact(text: str, variable: str | None) -> str:
     """`text` without the key, as it is or as a server would escape it. Call this before shortening a text."""
-    key = os.environ.get(variable, "").strip() if variable else ""
-    if not key:
-        return text
-    escaped = json.dumps(key)[1:-1]
-    forms = {key, escaped, escaped.replace("/", "\\/"), repr(key)[1:-1], quote(key, errors="replace", safe="")}
-    for form in sorted(forms, key=len, reverse=True):
-        text = text.replace(form, "***")
-    return text
+    return struck(text, [os.environ.get(variable, "").strip()] if variable else [])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from driftmatrix.checkpoint.dense import dense_spec
 from driftmatrix.errors import InputError, RouteError, describe
+from driftmatrix.extras import install_hint
 from driftmatrix.plan.cell import Cell, digest
 from driftmatrix.routes.paged.graph.feeding import INPUTS, OUTPUTS, GraphProducer, Run, empty_past
 from driftmatrix.routes.paged.graph.loading import load_graph
@@ -25,7 +26,7 @@ Compile = Callable[[Path], tuple[Run, str]]
 
 def check_extra(name: str) -> None:
     if missing := [module for module in (name, "onnx", "onnxscript") if not find_spec(module)]:
-        raise InputError(f"prefill={name} needs {', '.join(missing)}. In the checkout: pip install '.[{name}]'.")
+        raise InputError(f"prefill={name} needs {', '.join(missing)}. {install_hint(name)}")
 
 
 def compiler_message(error: BaseException) -> str:

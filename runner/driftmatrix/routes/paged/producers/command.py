@@ -18,6 +18,7 @@ from driftmatrix.kv.file import read_kv_file
 from driftmatrix.kv.spool import Spool
 from driftmatrix.paths import local
 from driftmatrix.plan.cell import Cell
+from driftmatrix.secret import scrubbed, unsealed
 from driftmatrix.session import Session
 from driftmatrix.trace import Prefilled
 from driftmatrix.wording import words
@@ -28,15 +29,15 @@ def _arguments(cell: Cell) -> list[str]:
     home = str(Path.home())
     return [
         str(local(word)) if word.startswith("~") else word.replace("=~/", f"={home}/")
-        for word in cell.prefill.command or ()
+        for word in unsealed(cell.prefill.command or ())
     ]
 
 
 def check(cell: Cell) -> None:
     if not shutil.which(program := _arguments(cell)[0]):
         raise InputError(
-            f"prefill.command: no program named {program!r}. Give the program and each argument as an item of a list, "
-            "as in 'prefill.command=[python,my_prefill.py]'."
+            f"prefill.command: no program named {scrubbed(program)!r}. Give the program and each argument as an item "
+            "of a list, as in 'prefill.command=[python,my_prefill.py]'."
         )
 
 
@@ -87,8 +88,8 @@ class CommandProducer:
                 process.wait()
                 failure = f"ran past prefill.timeout={self.cell.prefill.timeout:g} seconds and was stopped"
             if failure:
-                log.seek(max(0, log.seek(0, 2) - 1500))
-                said = log.read().decode(errors="replace").strip()
+                log.seek(max(0, log.seek(0, 2) - 2**16))
+                said = scrubbed(log.read().decode(errors="replace"))[-1500:].strip()
                 raise RouteError(f"prefill.command {failure}" + (f": {said}" if said else "."))
 
 

@@ -1,11 +1,13 @@
 """What a worker keeps from cell to cell: one checkpoint's weights, and all that was computed or built from them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from driftmatrix.checkpoint.locate import Checkpoint
+from driftmatrix.errors import InputError
+from driftmatrix.models.support import placeholders
 from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.models.weights import Weights
 from driftmatrix.plan.cell import Cell
@@ -31,6 +33,15 @@ class Session:
 
     def reference(self, cell: Cell) -> Reference:
         return Reference(cell, self.weights.claimed_by(cell), self.tokenizer, self.reuse, self.out)
+
+    def check_prompt(self, name: str, ids: Sequence[int]) -> None:
+        """Refuses a prompt with placeholders: the reference would read them as text, and call a healthy live wrong."""
+        media = self.once("placeholders", lambda: placeholders(self.weights.checkpoint))
+        if (token := next((token for token in ids if token in media), None)) is not None:
+            raise InputError(
+                f"{name}: the prompt holds {media[token]} placeholders (token id {token}), but not the {media[token]} "
+                "that live saw there. Only text is audited, so leave this request out."
+            )
 
     def built(self, key: Hashable, build: Callable[[], Made]) -> Made:
         """A loaded or compiled graph. Each holds a copy of the weights, so only the latest is kept."""

@@ -18,6 +18,7 @@ PYTHIA = "EleutherAI/pythia-70m"
 EAGER = {"prefill_attention": "eager", "padding": "none", "width": 128}
 
 
+@pytest.mark.slow
 def test_stock_eager_attention_on_pythia_is_noise_and_the_finding_says_why():
     """On some CPUs the short prompts are just within the bounds of the reference's own floor, and need no other."""
     records = [audit(PYTHIA, input=tokens, requests=3, **EAGER) for tokens in (12, 48)]
@@ -27,15 +28,18 @@ def test_stock_eager_attention_on_pythia_is_noise_and_the_finding_says_why():
     assert all("the verdict rests on the KV cache" in record["finding"] for record in records)
 
 
+@pytest.mark.slow
 def test_the_references_kernel_can_be_chosen():
     record = audit(PYTHIA, input=12, output=1, reference_attention="eager", **EAGER)
     assert (record["verdict"], record["cell"]["reference.attention"]) == ("exact", "eager")
 
 
+@pytest.mark.slow
 def test_eager_attention_that_truly_overflows_is_drift():
     assert audit(PYTHIA, input=12, output=2, requests=1, precision="fp16", **EAGER)["cause"] == "overflow"
 
 
+@pytest.mark.slow
 def test_a_fault_in_an_eager_engine_is_found_and_named(tmp_path):
     bench = Bench(PYTHIA, tmp_path)
     record = bench.audited(put(bench.kv(config={"attn_implementation": "eager"}), at(4, 0), lambda k: k * 1.5))
@@ -43,6 +47,7 @@ def test_a_fault_in_an_eager_engine_is_found_and_named(tmp_path):
     assert "in K of layer 4." in record["finding"]
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_first_layer_is_named_though_it_hides_that_attention_is_eager(tmp_path):
     bench = Bench(PYTHIA, tmp_path)
     rope = {**load(PYTHIA).config.rope_parameters, "rope_theta": 500000.0}
@@ -50,6 +55,7 @@ def test_a_fault_in_the_first_layer_is_named_though_it_hides_that_attention_is_e
     assert (record["cause"], "has base 500,000," in record["finding"]) == ("rope_theta", True), record["finding"]
 
 
+@pytest.mark.slow
 def test_logits_too_coarse_to_show_junk_prove_nothing_alone():
     """In BF16 pythia's logits lie near 1,000, where one step is 8 nats."""
     module = load(PYTHIA, torch.bfloat16)
@@ -71,6 +77,7 @@ def test_running_totals_compute_the_same_model_in_other_bits(tiny, family):
     assert 0 < (own - other).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_fault_at_one_ordinary_token_is_not_taken_for_magnified_rounding(tmp_path):
     def sharpen_the_last(module):
         for layer in module.model.layers:

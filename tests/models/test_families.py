@@ -7,6 +7,7 @@ from driftmatrix.reference.judging import judge_against
 from driftmatrix.routes import make_route
 from driftmatrix.trace import Request
 from tests.cells import audit, cli, live_rows, make_cell, session
+from tests.searches import failures_in, searched
 from tests.stock import damage, generated, load_any, save_trace
 
 FAMILIES = {
@@ -79,3 +80,24 @@ def test_kept_traces_of_a_hybrid_carry_its_states_and_are_judged_alike(any_model
     (first,), rows = live_rows(tmp_path / "a"), live_rows(tmp_path / "b")
     assert [row["ratios"]["state"]["ratio"] > 0 for row in rows] == [True, True]
     assert rows[0]["ratios"] == first["ratios"]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma3n_text", "llama4_text"])
+def test_no_search_for_a_cause_fails_on_any_evidence(any_model, family, tmp_path):
+    records = dict(searched(any_model(family), tmp_path))
+    assert [failure for record in records.values() for failure in failures_in(record)] == []
+    assert records["damaged activations"]["verdict"] == "drift"
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "cohere", "deepseek_v2"])
+def test_a_wrong_rope_base_is_named_whatever_the_layout_of_the_models_table(any_model, family, tmp_path):
+    """These tables are half as wide as a head, interleaved, and complex."""
+    module = load_any(model := any_model(family), torch.float32)
+    table = module.model.rotary_emb
+    table.inv_freq *= 10 ** (torch.arange(len(table.inv_freq)) / len(table.inv_freq))
+    record = audit(model, precision="fp32", **save_trace(tmp_path / "trace", generated(module)))
+    found = record["requests"][0]["cause"]
+    assert (found["name"], found["parameters"].get("base")) == (
+        "rope_theta",
+        module.config.rope_parameters["rope_theta"] / 10,
+    )

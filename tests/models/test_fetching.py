@@ -12,6 +12,8 @@ from huggingface_hub import constants
 
 from tests.cells import audit, load, session
 
+pytestmark = pytest.mark.slow
+
 MODEL, COMMIT = "maker/tiny", "c0ffee" + "0" * 34
 
 

@@ -12,7 +12,8 @@ from driftmatrix.explain.causes.projection import project, worth_projecting
 from driftmatrix.explain.operators import Inspection, inspect, report, site_layout
 from driftmatrix.explain.undeclared import undeclared
 from driftmatrix.judge.judgement import same_trace
-from driftmatrix.records.provenance import scrubbed
+from driftmatrix.models.sites import NoLayoutError
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
 
@@ -50,14 +51,15 @@ def closer_look(
     request = result.request
     try:
         case = judged(request, runs[request])
-        if _cause(result) in (None, "unexplained") and worth_projecting(case):
+        if result.cause_name in (None, "unexplained") and worth_projecting(case):
             others = (judged(one.request, runs[one.request]) for one in ranked if one.request != request)
             result = _from_logprobs(result, case, others)
-        result = _from_modules(result, case, partial(judged, request), inspected)
+        try:
+            result = _from_modules(result, case, partial(judged, request), inspected)
+        except NoLayoutError as why:
+            result = result.noting(state("note.no_layout", why=str(why)))
         if case.judgement.verdict == "drift" and result.cause:
-            result = result.noting(
-                undeclared(case, result.cause.name, result.cause.parameters.get("grid"), result.operator)
-            )
+            result = result.noting(undeclared(case, result.cause.name, result.cause.parameters.get("grid")))
     except InputError as error:
         return result.after(error)
     except Exception as error:
@@ -66,18 +68,13 @@ def closer_look(
     return result.noting(state("note.one_request", count=passed_over) if passed_over else None)
 
 
-def _cause(result: RequestResult) -> str | None:
-    return result.cause.name if result.cause else None
-
-
 def _from_logprobs(result: RequestResult, case: Case, others: Iterable[Case]) -> RequestResult:
     if not (cause := project(case, others)):
         return result
-    named = state("cause", name=cause.name, detail=cause.detail, also=cause.also)
     stage = "decode" if cause.parameters["decoder_only"] else result.stage if result.verdict == "drift" else None
     assert case.judgement.steps
     beneath = state("beneath", ratio=case.judgement.steps.ratios()[0].ratio, fall=cause.parameters["fall"])
-    return replace(_convicted(result, beneath, [named]), cause=cause, stage=stage or "unexplained")
+    return replace(_convicted(result, beneath, [cause.stated]), cause=cause, stage=stage or "unexplained")
 
 
 def _convicted(result: RequestResult, reason: Statement, found: list[Statement]) -> RequestResult:
@@ -87,7 +84,7 @@ def _convicted(result: RequestResult, reason: Statement, found: list[Statement])
     if result.verdict != "drift":
         kept = [one for one in result.said if one.kind == "differs"]
         return replace(result, verdict="drift", said=(*kept, reason, *found), reason=reason, other_stages=())
-    outdated = ("cause", "unsettled") if _cause(result) == "unexplained" else ()
+    outdated = ("cause", "unsettled") if result.cause_name == "unexplained" else ()
     return replace(result, said=(*(one for one in result.said if one.kind not in outdated), *found))
 
 
@@ -95,8 +92,8 @@ def _from_modules(
     result: RequestResult, first: Case, judged: Callable[[Trace], Case], inspected: Inspected
 ) -> RequestResult:
     result, case = _with_activations(result, first, judged)
-    cause = _cause(result)
-    if not case.live.activations and not (cause == "unexplained" and case.judgement.slots):
+    cause = result.cause_name
+    if case.recomputes or not (case.live.activations or (cause == "unexplained" and case.judgement.slots)):
         return result
     stored = bool(case.live.kv or case.reference.weights.shape.states) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
     inspection = inspect(case, with_cache=not stored, explain=cause in (None, "unexplained"))
@@ -116,8 +113,8 @@ def _from_modules(
 
 def _with_activations(result: RequestResult, case: Case, judged: Callable[[Trace], Case]) -> tuple[RequestResult, Case]:
     """The run whose modules are to be judged: this one if it shows activations, or else a rerun that does."""
-    asked, cause = case.cell.activations, _cause(result)
-    if asked is False or cause in _OUTSIDE_THE_MODEL:
+    asked, cause = case.cell.activations, result.cause_name
+    if asked is False or cause in _OUTSIDE_THE_MODEL or case.recomputes:
         unread = state("note.unread", names=["activations"]) if case.live.activations else None
         return result.noting(unread), replace(case, live=replace(case.live, activations={}))
     if case.live.activations or (asked == "auto" and (result.verdict != "drift" or cause in _ONLY_STORED)):
@@ -142,7 +139,7 @@ def _bytes(case: Case) -> int:
 
 def _with_faults(result: RequestResult, inspection: Inspection) -> RequestResult:
     placed = result.verdict == "drift" and result.stage not in (None, "unexplained")
-    cause = report.diagnosis(inspection) if _cause(result) in (None, "unexplained") else result.cause
+    cause = report.diagnosis(inspection) if result.cause_name in (None, "unexplained") else result.cause
     reason = state("in_modules", verdict=result.verdict, output=bool(result.evidence))
     result = _convicted(result, reason, [*report.findings(inspection), state("note.repro")])
     result.figures["operators"] = report.operators(inspection)

@@ -20,8 +20,11 @@ from driftmatrix.session import Session
 from driftmatrix.wording import words
 
 
-def preflight(cells: Sequence[Cell], here: bool) -> dict[Cell, Hashable]:
-    """Raises InputError. `here` is false where the cells will run on other machines. Returns what each cell loads."""
+def preflight(cells: Sequence[Cell], here: bool, fetches: bool = True) -> dict[Cell, Hashable]:
+    """Raises InputError. Returns what each cell loads.
+
+    `here` is false where the cells will run on other machines. Without `fetches`, no weights are downloaded.
+    """
     route_of = _routes()
     if here:
         used = dict.fromkeys(pair for cell in cells for pair in _torch_devices(cell))
@@ -39,13 +42,14 @@ def preflight(cells: Sequence[Cell], here: bool) -> dict[Cell, Hashable]:
         tokens, name = route.longest_prompt()
         if cell.input is None:
             check_length(cell, route.session.weights.checkpoint, tokens, f"{name} ({tokens} tokens)")
-        if cell.reference_stream is True and not route.session.weights.loader.can_stream:
+        at_hand = fetches or not route.session.weights.checkpoint.on_hub
+        if cell.reference_stream is True and at_hand and not route.session.weights.loader.can_stream:
             raise InputError(
                 f"reference.stream=true: the files of model={cell.model} cannot be read one layer at a time. "
                 "Remove the key, or give the model as safetensors."
             )
     with suppress(Exception):  # what is wrong with a cell's files is that cell's error
-        if here and (said := estimate([route_of(cell) for cell in cells])):
+        if here and fetches and (said := estimate([route_of(cell) for cell in cells])):
             print(words(said), file=sys.stderr, flush=True)
     return loads
 

@@ -41,8 +41,6 @@ def with_quantization(
     if leader.verdict == "error":
         return result
     leader = leader.noting(_in_the_floor(reference))
-    if (header := reference.weights.checkpoint.gguf) and header.architecture != "llama" and leader.verdict == "drift":
-        leader = leader.noting(state("note.gguf", architecture=header.architecture))
     if reference.cell.quant.source:
         try:
             conversion, cost = _against_source(session, reference, runs)

@@ -16,7 +16,7 @@ from driftmatrix.explain.probes import investigate
 from driftmatrix.explain.stages import explain_rerun
 from driftmatrix.judge.judgement import same_trace
 from driftmatrix.judge.tokens import first_difference
-from driftmatrix.records.provenance import scrubbed
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Trace
 from driftmatrix.verdict import VERDICTS
@@ -53,11 +53,10 @@ def check_request(runs: Runs, judged: Callable[[Trace], Case], pool: Pool, watch
     outputs = [(trace, case.reference.expected(case.request, trace)) for trace in runs.distinct]
     differences = [first_difference(live.tokens, own.tokens or ()) for live, own in outputs if live.tokens]
     equal = all(live.text == own.text if live.tokens is None else live.tokens == own.tokens for live, own in outputs)
-    named = state("cause", name=cause.name, detail=cause.detail, also=cause.also) if cause else None
     result = RequestResult(
         case.request,
         case.judgement.verdict,
-        tuple(filter(None, [*explanation.said, named, _replay(case)])),
+        tuple(filter(None, [*explanation.said, cause.stated if cause else None, _replay(case)])),
         case.judgement.notes,
         tuple(case.judgement.evidence),
         min(differences, key=_order, default=None),

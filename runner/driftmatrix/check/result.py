@@ -9,8 +9,8 @@ from driftmatrix.errors import describe
 from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.judge.ratio import Ratio
-from driftmatrix.records.provenance import scrubbed
 from driftmatrix.records.types import Provenance
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request
 from driftmatrix.verdict import VERDICTS, Evidence, Stage, Verdict
@@ -43,6 +43,10 @@ class RequestResult:
     figures: dict[str, Any] = field(default_factory=dict)
     """The measurements, as fields of its record. Nothing is decided from them."""
 
+    @property
+    def cause_name(self) -> str | None:
+        return self.cause.name if self.cause else None
+
     def noting(self, note: Statement | None) -> "RequestResult":
         return replace(self, notes=(*self.notes, note)) if note else self
 
@@ -73,9 +77,15 @@ class CellResult:
 
     @property
     def leader(self) -> RequestResult:
-        """The request that sets the cell's verdict."""
+        """The request whose finding is the cell's: one with the worst verdict, and among those, with a cause."""
         first = self.requests[0] if self.worst_first else min(self.requests, key=urgency)
-        return next((one for one in self.requests if one.examined and urgency(one)[0] <= urgency(first)[0]), first)
+        worst = [first, *(one for one in sorted(self.requests, key=urgency) if one.verdict == first.verdict)]
+        # A penalty can fit one request's ids by chance, so ids alone name a cause only if it fits them all.
+        named = [one for one in worst if one.operator or one.cause_name not in (None, "unexplained")]
+        if len(named) < len(worst):
+            named = [one for one in named if one.evidence != ("ids",) or one.cause_name != "sampling"]
+        candidates = named or [one for one in worst if one.cause_name in (None, "unexplained")] or worst
+        return next((one for one in candidates if one.examined), candidates[0])
 
     @property
     def explained(self) -> RequestResult:
@@ -84,12 +94,11 @@ class CellResult:
 
     @property
     def cause(self) -> str | None:
-        names = [one.cause.name for one in sorted(self.requests, key=urgency) if one.cause]
-        return min(names, key=lambda name: name == "unexplained", default=None)
+        return self.leader.cause_name
 
     @property
     def operator(self) -> str | None:
-        return next((one.operator for one in self.requests if one.operator), None)
+        return self.leader.operator
 
     @property
     def said(self) -> list[Statement]:

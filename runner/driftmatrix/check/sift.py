@@ -31,16 +31,16 @@ _REUSED = 64 * 2**20  # bytes: enough for one request's second look, and no two 
 @dataclass(frozen=True)
 class Sifted:
     kept: dict[Request, Trace]
-    others: Counter[tuple[Verdict, str]]
-    """The requests that were not kept, counted by their verdict and the kind of its reason."""
+    others: Counter[tuple[Verdict, str, bool]]
+    """The requests that were not kept, counted by their verdict, the kind of its reason, and whether they sampled."""
     failed: tuple[RequestResult, ...] = ()
     """The first request that could not be judged, if any. Later ones are counted in `others`."""
 
     def counts(self, kept: list[Verdict], pool: Pool) -> Statement:
         """`kept` has the final verdicts of the requests that were kept."""
         verdicts = Counter(kept)
-        for (verdict, kind), count in self.others.items():
-            verdicts[(pool.verdict_for(state(kind)) or (verdict,))[0]] += count
+        for own, count in self.others.items():
+            verdicts[(pool.verdict_for(*own) or own)[0]] += count
         ordered = [(verdict, verdicts[verdict]) for verdict in VERDICTS if verdicts[verdict]]
         return state("note.read", read=verdicts.total(), verdicts=ordered, listed=len(kept))
 
@@ -66,7 +66,7 @@ def sift(route: Route, reference: Reference, pool: Pool) -> Sifted:
         return Sifted(dict(first), Counter())
     reference = replace(reference.for_tokens(LARGE), reuse=Reuse(_REUSED))
     worst: list[tuple[tuple[int, bool, float], int, Request, Trace, Judgement, bool]] = []
-    others: Counter[tuple[Verdict, str]] = Counter()
+    others: Counter[tuple[Verdict, str, bool]] = Counter()
     parting: tuple[Request, Trace] | None = None
     failed: list[RequestResult] = []
     total = sum(1 for _ in route.recorded())
@@ -76,7 +76,7 @@ def sift(route: Route, reference: Reference, pool: Pool) -> Sifted:
             judgement = judge_against(reference, request, trace, stepwise=False)
         except Exception as error:
             if failed:
-                others["error", "text"] += 1
+                others["error", "text", False] += 1
             failed = failed or [RequestResult(request).after(error)]
             continue
         light = replace(judgement, yardstick=None, slots=None)
@@ -86,7 +86,7 @@ def sift(route: Route, reference: Reference, pool: Pool) -> Sifted:
             if parting is None and parts:
                 parting = request, trace  # so that `gate=tokens` sees one, if there is any
             else:
-                others[judgement.verdict, judgement.reason.kind] += 1
+                others[judgement.verdict, judgement.reason.kind, bool(request.sampler)] += 1
                 pool.add(judgement)
     kept = [(request, trace) for _, _, request, trace, *_ in sorted(worst, reverse=True)]
     return Sifted(dict([*kept, *filter(None, [parting])]), others, tuple(failed))

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from driftmatrix.checkpoint.gguf_architectures import config_from
 from driftmatrix.checkpoint.gguf_header import GgufHeader, is_gguf, read_gguf_header
 from driftmatrix.errors import InputError
 from driftmatrix.paths import local
 from driftmatrix.textfile import read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_ADAPTER = "adapter_config.json"
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 
 
@@ -43,11 +45,13 @@ def locate(model: str, revision: str | None = None) -> Checkpoint:
         path = path.parent
     if path.is_file() and is_gguf(path):
         header = read_gguf_header(path)
-        return Checkpoint(model, path.parent, False, f"files-{stamp([path])}", header.as_config(), header, path)
+        return Checkpoint(model, path.parent, False, f"files-{stamp([path])}", config_from(header), header, path)
     if path.is_dir():
         if not (path / "config.json").is_file():
             if inside := next(iter(sorted(path.glob("*.gguf"))), None):
                 raise InputError(f"model={model}: the folder has no config.json. Give a file, as in model={inside}.")
+            if (path / _ADAPTER).is_file():
+                raise _adapter(model)
             raise InputError(f"model={model}: the folder has no config.json. Give the folder that holds it.")
         return Checkpoint(model, path, False, _folder_revision(path), _read_config(path))
     if not _HUB_ID.fullmatch(model) or path.exists() or path.suffix.lower() == ".gguf":
@@ -56,6 +60,13 @@ def locate(model: str, revision: str | None = None) -> Checkpoint:
         )
     folder = _cached(model, revision) or _download(model, revision)
     return Checkpoint(model, folder, True, folder.name, _read_config(folder))
+
+
+def _adapter(model: str) -> InputError:
+    return InputError(
+        f"model={model} is a PEFT adapter, which holds no whole model, and adapters are not audited. "
+        "Merge it into its base with peft's merge_and_unload, and give the saved result."
+    )
 
 
 def stamp(paths: list[Path]) -> str:
@@ -91,11 +102,14 @@ def _cached(model: str, revision: str | None) -> Path | None:
 
 def _download(model: str, revision: str | None) -> Path:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import file_exists, hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
         return Path(hf_hub_download(model, "config.json", revision=revision)).parent
     except Exception as error:  # the client raises HTTP, OS and validation errors alike
+        if isinstance(error, RemoteEntryNotFoundError) and file_exists(model, _ADAPTER, revision=revision):
+            raise _adapter(model) from None
         raise InputError(
             f"model={model}: not a preset or a folder, and Hugging Face did not give its config.json "
             f"({type(error).__name__}). Check the spelling and the network, and log in if the model is gated."

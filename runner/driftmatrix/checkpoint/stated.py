@@ -32,11 +32,13 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 def position_limit(checkpoint: Checkpoint) -> int | None:
     """The most tokens that one request may hold."""
     config = _text_config(checkpoint.config)
-    rope = rope_settings(config)
-    if rope["rope_type"] == "longrope":
-        # Past this length the frequencies switch, so a cache depends on how its prompt was cut into pieces.
-        return _size(rope, "original_max_position_embeddings")
-    return _size(config, "max_position_embeddings", "n_positions", "max_seq_len")
+    stated, rope = _size(config, "max_position_embeddings", "n_positions", "max_seq_len"), rope_settings(config)
+    limits = [stated or 0]
+    for one in (rope, *(by_layer for by_layer in rope.values() if isinstance(by_layer, dict))):
+        # These scalings stretch the length that the model was trained on, and config.json often keeps that length.
+        if stated and one.get("rope_type") in ("linear", "dynamic", "yarn") and type(one.get("factor")) in (int, float):
+            limits.append(int(one["factor"] * (_size(one, "original_max_position_embeddings") or stated)))
+    return max(limits) or None
 
 
 def has_experts(checkpoint: Checkpoint) -> bool:
@@ -53,6 +55,9 @@ def rotary_dim(checkpoint: Checkpoint, head_dim: int) -> int:
     """How many leading dimensions of a head RoPE turns; 0 for a model without RoPE."""
     config = _text_config(checkpoint.config)
     rope, rotary = rope_settings(config), 0
+    by_kind = [one for one in rope.values() if isinstance(one, dict)]  # as in Gemma 3, for each kind of layer
+    if len({one.get("partial_rotary_factor") for one in by_kind}) == 1:
+        rope = rope | by_kind[0]
     if "rope_theta" in rope or "rotary_pct" in config or config.get("model_type") == "llama":
         rotary = int(head_dim * (rope.get("partial_rotary_factor") or config.get("rotary_pct") or 1))
     return _size(config, "rotary_dim") or rotary

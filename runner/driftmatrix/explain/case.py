@@ -68,6 +68,11 @@ class Case:
             return None
         return first_difference(self.live.tokens, self.expected.tokens)
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether the output crosses the length at which the model computes its whole cache again."""
+        return self.reference.weights.shape.recomputes(len(self.request.ids), len(self.live.tokens or ()))
+
     @cached_property
     def divergence(self) -> Divergence | None:
         if self.difference is None:

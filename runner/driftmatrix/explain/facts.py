@@ -63,6 +63,8 @@ class Facts:
     decoded_differs: bool = False
     """The decoder's own K and V, before the first difference."""
     decoded_drifts: bool = False
+    grows_gradually: bool = False
+    """The error has no sudden rise after the prompt, so a prompt under its bound may have the same fault."""
     decoded_hidden: bool = False
     """Live shows the prompt's K and V, but not those that its decoder wrote."""
     first_step_drifts: bool | None = None

@@ -7,8 +7,10 @@ import torch
 from driftmatrix.explain.case import Case, shape_of
 from driftmatrix.explain.facts import Facts
 from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.choices import OFF
 from driftmatrix.judge.judgement import has_heads
 from driftmatrix.judge.logits import Steps, first_not_greedy
+from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.judge.slots import slot_errors
 from driftmatrix.judge.tokens import first_end
 from driftmatrix.kv.cache import Layer, same_kv
@@ -24,7 +26,7 @@ def observe(case: Case) -> Facts:
         cell.precision,
         None if case.request.sampler else case.difference,  # a sampled output is not meant to be the reference's
         hidden=live.produced is None,
-        not_greedy=not case.request.sampler and first_not_greedy(live.tokens or (), live.logits, live.top) is not None,
+        not_greedy=_chooses_wrongly(case),
         reference_shape=shape_of(cell.reference_width, tokens),
     )
     if divergence := case.divergence:
@@ -62,9 +64,18 @@ def observe(case: Case) -> Facts:
         handover_fails=not intact,
         decoded_differs=bool(ours and theirs and not same_kv(ours, theirs)),
         decoded_drifts=decoded_drifts,
+        grows_gradually=True not in in_states and onset_in_decoding(judgement, tokens) is None,
         decoded_hidden=not live.decoded_kv and len(live.tokens or ()) > 1,
         first_step_drifts=_first_step_drifts(judgement.steps),
     )
+
+
+def _chooses_wrongly(case: Case) -> bool:
+    """Whether live's own scores show that its choice of tokens is at fault, and not its model."""
+    live, judgement = case.live, case.judgement
+    if case.request.sampler:
+        return judgement.reason.kind in OFF and judgement.model_is_right
+    return first_not_greedy(live) is not None
 
 
 def _first_step_drifts(steps: Steps | None) -> bool | None:

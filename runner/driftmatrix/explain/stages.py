@@ -31,7 +31,9 @@ def explain(facts: Facts) -> Explanation:
     stage = stages[0] if stages else "unexplained"
     said = [None if index is None else state("differs", index=index, before_eos=facts.before_eos)]
     said += [facts.reason, _narrowed(facts, stage)] if drift else _of_rounding(facts, stage)
-    if stage == "unexplained" and (facts.probed or not drift):
+    if stage == "unexplained" and drift and facts.grows_gradually and not facts.cache_drifts:
+        said.append(state("grows_gradually"))
+    elif stage == "unexplained" and (facts.probed or not drift):
         said.append(_ruled_out(facts))
     if facts.solo and facts.solo.changed_bits and (not facts.solo.drifts if drift else facts.solo.gives == "reference"):
         said.append(state("gone_alone"))
@@ -57,11 +59,13 @@ def _faulty(facts: Facts) -> list[Stage]:
     if facts.handover_fails:
         stages.append("handover")
     spoilt = facts.cache_drifts or facts.handover_fails
-    if facts.not_greedy or (facts.decoded_drifts and not spoilt):
+    if facts.not_greedy:
         stages.append("decode")
+    elif facts.decoded_drifts and not spoilt:
+        stages += [] if facts.grows_gradually else ["decode"]
     elif not spoilt and facts.decoded_hidden and not facts.first_step_drifts:
         # The prefill's cache and logits are right, so the fault comes later; without those logits nothing is known.
-        stages += [] if facts.first_step_drifts is None else ["decode"]
+        stages += [] if facts.first_step_drifts is None or facts.grows_gradually else ["decode"]
     elif not spoilt and not facts.hidden:
         # K and V are right, but the prefill's logits may have been read from a pad's column.
         shaped = facts.travels and facts.travels.drifts and facts.unshaped and not facts.unshaped.drifts

@@ -1,4 +1,4 @@
-"""Which `quant` keys would put a drift within the floor. A size that fits is a hint, and names no cause."""
+"""The `quant` key that accepts a quantization which a search has confirmed."""
 
 import math
 from dataclasses import replace
@@ -7,30 +7,24 @@ from driftmatrix.explain.case import Case
 from driftmatrix.judge.judgement import judge
 from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.plan.names import Rounding
-from driftmatrix.plan.quant_options import ACTIVATION_FORMATS, KV_FORMATS
+from driftmatrix.plan.quant_options import KV_FORMATS
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Trace
 
-_VALUES = {"kv": KV_FORMATS, "activations": ACTIVATION_FORMATS[:2], "weights": ("int8", "fp8", "int4:g32")}
+_VALUES = {"kv": KV_FORMATS, "weights": ("int8", "fp8", "int4:g32")}
 _LEAST = 0.4
 """An error under this share of a quantization's floor is too small to come from that quantization."""
 
 
-def undeclared(case: Case, cause: str | None, grid: str | None, operator: str | None) -> Statement | None:
-    """`grid` is the one that the cause `kv_quantized` found, if it did."""
-    judgement, claim = case.judgement, case.reference.weights.claim
-    if cause not in ("unexplained", "kv_quantized", "weight_quantized") or not judgement.by_size:
+def undeclared(case: Case, cause: str, grid: str | None) -> Statement | None:
+    """`grid` is the one that the cause found. A key is offered only if it would let this request pass."""
+    key = {"kv_quantized": "kv", "weight_quantized": "weights"}.get(cause)
+    if not key or getattr(case.reference.weights.claim, key) or not case.judgement.by_size:
         return None
-    keys = {"kv_quantized": ["kv"], "weight_quantized": ["weights"]}.get(str(cause), list(_VALUES))
-    keys = [key for key in keys if not getattr(claim, key) and (key != "kv" or case.reference.weights.shape.attending)]
-    keys = [key for key in keys if key != "kv" or not operator or cause == "kv_quantized"]  # no cache explains a module
-    found = []
-    for key in keys:
-        named = [value for value in _VALUES[key] if grid and grid.lower().replace(" ", "_") in value]
-        fits = _fitting(case, key, named) or _fitting(case, key, [one for one in _VALUES[key] if one not in named])
-        nearest = sorted(fits, key=lambda value: abs(math.log(fits[value])))
-        found += [f"quant.{key}={value}" for value in nearest[: None if cause == "unexplained" else 1]]
-    return state("note.undeclared", keys=found, named=cause != "unexplained") if found else None
+    named = [value for value in _VALUES[key] if grid and grid.lower().replace(" ", "_") in value]
+    fits = _fitting(case, key, named) or _fitting(case, key, [one for one in _VALUES[key] if one not in named])
+    nearest = min(fits, key=lambda value: abs(math.log(fits[value])), default=None)
+    return state("note.undeclared", key=f"quant.{key}={nearest}") if nearest else None
 
 
 def _fitting(case: Case, key: str, values: list[str]) -> dict[str, float]:

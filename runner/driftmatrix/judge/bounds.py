@@ -51,6 +51,9 @@ IMPROVEMENT = 1.5
 """An explanation must cut the error over the floor by this factor. Else any small change, or another draw of the same
 rounding, could carry a near miss under its bound."""
 
+SUDDEN = 3.0
+"""An error sets in suddenly if it is this many times that of the positions before it. This places a drift, and never
+decides a verdict."""
 CEILING = 0.25
 """The most that a floor may be, as a share of the values themselves. Beyond it, all zeros would not be clear drift.
 Healthy BF16 references reach 0.04 in the logits of SmolLM2 and distilgpt2, and 0.013 in their median KV head."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from driftmatrix.judge.judgement import Judgement
-from driftmatrix.statement import state
+from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Trace
 
 
@@ -17,7 +17,13 @@ def with_caveats(judgement: Judgement, live: Trace, spellings: Sequence[str], wa
     judgement = judgement.noting(live.lessened)
     if live.unread:
         judgement = judgement.noting(state("note.unread", names=live.unread))
-    if live.top and (empty := sum(not listed for listed in live.top)):
+    if live.aborted and live.tokens:
+        judgement = _aborted(judgement, live.aborted)
+    if live.unscored is not None:
+        null = state("null_logprob", step=live.unscored)
+        is_drift = judgement.verdict == "drift"
+        judgement = judgement.noting(null) if is_drift else replace(judgement, verdict="inconclusive", reason=null)
+    elif live.top and (empty := sum(not listed for listed in live.top)):
         judgement = judgement.noting(state("note.logprobs", count=empty, total=len(live.top)))
     if live.served and (cached := live.served["cached_tokens"]):
         judgement = _withheld(judgement) if live.cold else judgement
@@ -25,6 +31,15 @@ def with_caveats(judgement: Judgement, live: Trace, spellings: Sequence[str], wa
     if spellings and live.text and not any(_spells(live.text, spelt) for spelt in spellings):
         judgement = _withheld(judgement).noting(state("note.text", text=live.text[:40], spelt=spellings[0][:40]))
     return judgement
+
+
+def _aborted(judgement: Judgement, why: Statement) -> Judgement:
+    """NaN is never right. A model may repeat one token by right, so there the tokens before the end decide."""
+    if judgement.verdict == "drift":
+        return judgement.noting(why)
+    if why.kind == "aborted.not_finite":
+        return replace(judgement, verdict="drift", reason=why, by_size=False)
+    return replace(judgement, verdict="inconclusive", reason=state("aborted.rightly", why=why), choices=None)
 
 
 def _withheld(judgement: Judgement) -> Judgement:

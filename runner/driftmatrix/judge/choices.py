@@ -20,6 +20,8 @@ from driftmatrix.verdict import Verdict
 
 FALSE_ALARMS = 1e-4
 """The chance that a healthy cell's tokens, all together, are called drift."""
+OFF = ("choices.outside", "choices.off")
+"""The reasons for a drift that rests on sampled tokens."""
 ALONE = 1e-9
 """The chance that one healthy request is called drift on its own. It is tiny, since a log may have very many."""
 
@@ -75,12 +77,17 @@ class Choices:
         return math.exp(b - ((b - a) * left - (c - b) * right) / (2 * (left + right) or 1)), False
 
 
+def choice_slack(oracle: Tensor, reference: Tensor, dtype: torch.dtype) -> float:
+    """The most, in nats, by which rounding may raise one leading logit over another."""
+    return BOUNDS["choice"] * float(leading_floor(oracle, reference, dtype))
+
+
 def first_impossible(
     tokens: Sequence[int], sampler: Sampler, oracle: Tensor, reference: Tensor, dtype: torch.dtype
 ) -> Statement | None:
     """The first token that top-k or top-p rules out, even with its logit raised by as much as rounding may."""
-    slack = BOUNDS["choice"] * float(leading_floor(oracle, reference, dtype))
-    for step, (token, logits) in enumerate(zip(tokens, oracle, strict=True)):
+    slack = choice_slack(oracle, reference, dtype)
+    for step, (token, logits) in enumerate(zip(tokens, oracle, strict=False)):
         ahead = logits > logits[token] + slack
         # Some servers take top-p of the whole vocabulary and others of the top k. The first lets more through.
         mass = float((logits.double() / sampler.temperature).softmax(-1)[ahead].sum())
@@ -102,7 +109,7 @@ def choices_of(
     others = [factor * (warmest if factor > 1 else temperature) for factor in _FACTORS]
     heats = torch.tensor([temperature, warmest, *others], dtype=torch.float64)[:, None]
     likelihoods, information = torch.zeros(len(heats), dtype=torch.float64), 0.0
-    for token, logits in zip(tokens, oracle, strict=True):
+    for token, logits in zip(tokens, oracle, strict=False):
         kept = _kept(logits.double() - logits.max(), sampler)
         chosen = (logits[token].double() - logits.max()).clamp(min=kept.min())  # rounding may let in one just outside
         likelihoods += chosen / heats[:, 0] - (kept.float() / heats.float()).logsumexp(-1)

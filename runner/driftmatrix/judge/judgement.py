@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from driftmatrix.judge import logits as logit_metrics
-from driftmatrix.judge.bounds import CEILING
-from driftmatrix.judge.choices import ALONE, Choices, choices_of, first_impossible
+from driftmatrix.judge.bounds import CEILING, PROJECTION
+from driftmatrix.judge.choices import ALONE, Choices, choice_slack, choices_of, first_impossible
 from driftmatrix.judge.logits import Steps
+from driftmatrix.judge.logprobs import Excerpt, Processing, excerpts, logprobs_of, processings
 from driftmatrix.judge.ratio import Ratio
 from driftmatrix.judge.slots import HUGE, Slots, in_sequence, slot_errors
 from driftmatrix.judge.states import StateError, state_errors, state_ratios
@@ -37,18 +38,14 @@ class Yardstick:
     rounding: Rounding | None = None
     """The other stock way of computing that gave `floor`, if it is not the reference's own."""
     sides: tuple[str, str] = SIDES
+    excerpt: Excerpt | None = None
+    """The part of live's logits or logprobs that is measured, if it is not the fullest."""
+    processing: Processing | None = None
+    """After which of the sampler's settings live took its logprobs; None if they are raw."""
 
     @property
     def scales(self) -> Scales:
         return Scales(self.numerics, self.experts)
-
-    def at(self, temperature: float) -> "Yardstick":
-        """The same yardstick with its logits divided by `temperature`."""
-        oracle, floor = self.oracle.logits, self.floor.logits
-        assert oracle is not None and floor is not None
-        return (
-            self if temperature == 1 else self.with_logits(oracle / temperature, floor.to(oracle.dtype) / temperature)
-        )
 
     def with_logits(self, oracle: Tensor, floor: Tensor) -> "Yardstick":
         return replace(self, oracle=replace(self.oracle, logits=oracle), floor=replace(self.floor, logits=floor))
@@ -67,13 +64,15 @@ class Judgement:
     by_size: bool = False
     """The verdict rests on the size of the error, so another floor could change it."""
     choices: Choices | None = None
-    """The evidence in sampled ids that come with nothing else.
-
-    Its verdict is reached over all of the cell's requests.
-    """
+    """The evidence in sampled ids, which also adds up over all of the cell's requests."""
     notes: tuple[Statement, ...] = ()
     """What qualifies the verdict."""
     states: tuple[StateError, ...] = ()
+
+    @property
+    def model_is_right(self) -> bool:
+        """Whether live showed logits or logprobs, and no error is over its bound."""
+        return self.steps is not None and all(ratio.within for ratio in self.ratios)
 
     def noting(self, note: Statement | None) -> "Judgement":
         return replace(self, notes=(*self.notes, note)) if note else self
@@ -111,7 +110,7 @@ def same_answer(a: Trace, b: Trace) -> bool:
     def said(trace: Trace) -> object:
         counts = trace.served and (trace.served["prompt_tokens"], trace.served["cached_tokens"])
         parts = [part is None for part in (trace.logits, trace.kv, trace.decoded_kv)]
-        return trace.text, trace.prompt_ids, trace.readback, counts, parts
+        return trace.text, trace.prompt_ids, trace.readback, trace.unscored, trace.aborted, counts, parts
 
     return said(a) == said(b) and same_trace(a, b)
 
@@ -134,6 +133,8 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
     if prompt_change(request, live):
         return Judgement("drift", state("other_prompt"), evidence, yardstick)
     if live.tokens is None or yardstick is None:
+        if live.aborted:
+            return Judgement("drift", live.aborted, [])
         if live.text is None:
             return Judgement("inconclusive", state("no_output"), [])
         if request.sampler:
@@ -160,6 +161,7 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
     ):
         unfit = yardstick.scales.without_floor(state("far.not_finite", where=place))
         return Judgement(*(_broken(live, forced) or ("inconclusive", unfit)), evidence, yardstick)
+    yardstick = _with_processing(live, request.declared, yardstick)
     steps = step_errors(live, yardstick)
     ratios = [*(slots.ratios(yardstick.experts) if slots else ()), *(steps.ratios(yardstick.experts) if steps else ())]
     ratios += state_ratios(states)
@@ -171,23 +173,63 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
         )
     if broken := _broken(live, forced):
         return Judgement(*broken, evidence, yardstick, ratios, steps, slots, states=states)
-    if request.sampler and not ratios:
-        return _under_ceiling(_sampled(live.tokens, request.sampler, evidence, yardstick))
     measured = Judgement("exact", state("exact"), evidence, yardstick, ratios, steps, slots, states=states)
-    return _under_ceiling(measured) if live.logits is not None and same_trace(live, reference) else weighed(measured)
+    if not ratios:
+        measured = replace(measured, verdict="inconclusive")  # sampled ids alone
+    elif live.logits is not None and same_trace(live, reference):
+        measured = _under_ceiling(measured)
+    elif (measured := weighed(measured)).verdict != "drift":
+        measured = _in_an_excerpt(measured, live) or measured
+    if request.sampler and measured.verdict != "drift":
+        return _with_choices(measured, live.tokens[: live.assumed], request.sampler)
+    return measured
 
 
-def _sampled(tokens: tuple[int, ...], sampler: Sampler, evidence: list[Evidence], yardstick: Yardstick) -> Judgement:
-    """The judgement on sampled ids alone, where only the choices themselves can be tested."""
-    if sampler.unmodelled:
-        return Judgement("inconclusive", state("choices.unmodelled", setting=sampler.unmodelled), evidence, yardstick)
+def _with_processing(live: Trace, sampler: Sampler | None, yardstick: Yardstick) -> Yardstick:
+    """The yardstick for the kind of logprobs that live's fit best. Raw ones are taken unless another is clearly it."""
     oracle, floor = yardstick.oracle.logits, yardstick.floor.logits
-    assert oracle is not None and floor is not None
+    if not (sampler and any(live.top or ())) or oracle is None or floor is None:
+        return yardstick
+
+    def error(processing: Processing | None) -> float:
+        steps = step_errors(live, replace(yardstick, excerpt=Excerpt(False), processing=processing))
+        return steps.ratios(yardstick.experts)[0].ratio if steps else 0.0
+
+    best, least = None, error(None)
+    for processing in processings(sampler, choice_slack(oracle, floor, yardstick.numerics.head)):
+        if PROJECTION.again * (left := error(processing)) < least:
+            best, least = processing, left
+    return replace(yardstick, processing=best)
+
+
+def _in_an_excerpt(whole: Judgement, live: Trace) -> Judgement | None:
+    """The drift that a part of live's logits or logprobs shows, so that showing more never hides a fault."""
+    assert whole.yardstick
+    others = [ratio for ratio in whole.ratios if ratio.name not in ("logits", "position")]
+    for excerpt in list(excerpts(live))[1:]:
+        yardstick = replace(whole.yardstick, excerpt=excerpt)
+        if steps := step_errors(live, yardstick):
+            ratios = [*steps.ratios(yardstick.experts), *others]
+            part = weighed(replace(whole, yardstick=yardstick, ratios=ratios, steps=steps, notes=()))
+            if part.verdict == "drift":
+                return part
+    return None
+
+
+def _with_choices(measured: Judgement, tokens: tuple[int, ...], sampler: Sampler) -> Judgement:
+    """Tests the sampled tokens themselves. They can show drift beside any other evidence, and decide without any."""
+    yardstick, alone = measured.yardstick, not measured.ratios
+    assert yardstick and yardstick.oracle.logits is not None and yardstick.floor.logits is not None
+    if sampler.unmodelled:
+        return replace(measured, reason=state("choices.unmodelled", setting=sampler.unmodelled)) if alone else measured
+    oracle, floor = yardstick.oracle.logits, yardstick.floor.logits
     given = (tokens, sampler, oracle, floor, yardstick.numerics.head)
     if outside := first_impossible(*given):
-        return Judgement("drift", outside, evidence, yardstick)
-    choices = choices_of(*given)
-    return Judgement(*choices.weigh(ALONE), evidence, yardstick, choices=choices)
+        return replace(measured, verdict="drift", reason=outside)
+    verdict, reason = (choices := choices_of(*given)).weigh(ALONE)
+    if alone or verdict == "drift":
+        return _under_ceiling(replace(measured, verdict=verdict, reason=reason, choices=choices))
+    return replace(measured, choices=None if measured.reason.kind == "no_floor" else choices)
 
 
 def weighed(judgement: Judgement) -> Judgement:
@@ -225,9 +267,13 @@ def _under_ceiling(judgement: Judgement) -> Judgement:
 def step_errors(live: Trace, yardstick: Yardstick) -> Steps | None:
     oracle, floor = yardstick.oracle.logits, yardstick.floor.logits
     assert oracle is not None and floor is not None
-    if live.logits is not None:
+    excerpt = yardstick.excerpt or Excerpt(live.logits is not None)
+    if live.logits is not None and excerpt == Excerpt(True):
         return logit_metrics.logit_errors(live.logits, oracle, floor, yardstick.numerics.head, yardstick.vocab)
-    return logit_metrics.logprob_errors(live.top or (), oracle, floor, yardstick.numerics.head)
+    listed = logprobs_of(live, excerpt)
+    if yardstick.processing and not excerpt.of_logits:
+        listed = yardstick.processing.undone(listed, oracle)
+    return logit_metrics.logprob_errors(listed, oracle, floor, yardstick.numerics.head)
 
 
 def cache_errors(live: Trace, yardstick: Yardstick) -> Slots | None:
@@ -277,20 +323,15 @@ def _cache_not_finite(trace: Trace, slots: Slots | None) -> Statement | None:
 
 def _logits_not_finite(trace: Trace, yardstick: Yardstick) -> Statement | None:
     assert yardstick.oracle.logits is not None
-    if trace.logits is not None:
+    step = next((at for at, top in enumerate(trace.top or ()) if not all(map(math.isfinite, top.values()))), None)
+    if step is None and trace.logits is not None:
         step = logit_metrics.first_not_finite(trace.logits, yardstick.oracle.logits, yardstick.vocab)
-    else:
-        step = next((at for at, top in enumerate(trace.top or ()) if not all(map(math.isfinite, top.values()))), None)
     return None if step is None else state("where.logits", step=step)
 
 
 def _broken(live: Trace, forced: int) -> tuple[Verdict, Statement] | None:
     """The verdict for a fault that needs no floor, such as NaN or a choice that is not greedy; otherwise None."""
-    assert live.tokens is not None
     if live.readback and live.readback["exact"] < live.readback["total"]:
         return "drift", state("readback", **live.readback)
-    logits = None if live.logits is None else live.logits[forced:]
-    step = logit_metrics.first_not_greedy(live.tokens[forced:], logits, live.top and live.top[forced:])
-    if step is not None:
-        return "drift", state("not_greedy", step=forced + step)
-    return None
+    step = logit_metrics.first_not_greedy(live, forced)
+    return None if step is None else ("drift", state("not_greedy", step=step))

@@ -150,14 +150,14 @@ def choice_ratio(
     return extreme("choice", float(behind[step] / floor), len(tokens), where)
 
 
-def first_not_greedy(
-    tokens: Sequence[int], logits: Tensor | None, top: Sequence[Mapping[int, float]] | None
-) -> int | None:
-    """The first step at which the route's own figures show a better token than the one it took."""
-    for step, token in enumerate(tokens):
-        if logits is not None and logits[step, token] < logits[step].max():
+def first_not_greedy(live: Trace, start: int = 0) -> int | None:
+    """The first step from `start` at which the route's own figures show a better token than the one it took."""
+    for step, token in list(enumerate(live.tokens or ()))[start:]:
+        if live.logits is not None and live.logits[step, token] < live.logits[step].max():
             return step
-        if top and top[step] and top[step].get(token, min(top[step].values())) < max(top[step].values()):
+        listed = live.top[step] if live.top else {}
+        is_null = token not in listed and live.unscored is not None
+        if listed and not is_null and listed.get(token, min(listed.values())) < max(listed.values()):
             return step
     return None
 

@@ -51,6 +51,15 @@ def kind_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """RoPE has other frequencies in a sequence of more than `length` tokens."""
+
+    length: int
+    recomputes: bool
+    """Earlier tokens get them too, as in LongRoPE, so a sequence that grows past `length` is prefilled again."""
+
+
+@dataclass(frozen=True)
 class Shape:
     layers: int
     kv_heads: int
@@ -68,6 +77,16 @@ class Shape:
     """
     chooses: bool = False
     """The model picks experts, or tokens to attend to, and rounding can flip a pick."""
+
+    switch: Switch | None = None
+
+    def is_switched(self, tokens: int) -> bool:
+        return self.switch is not None and tokens > self.switch.length
+
+    def recomputes(self, prompt: int, output: int) -> bool:
+        """Whether a request with this many prompt and output tokens is prefilled again in mid-output."""
+        crosses = self.is_switched(prompt + output - 1) and not self.is_switched(prompt)
+        return crosses and self.switch is not None and self.switch.recomputes
 
     def sides(self, layer: int) -> tuple[Side, Side]:
         return self.uneven[layer] if self.uneven else ((self.kv_heads, self.head_dim),) * 2

@@ -1,5 +1,6 @@
 """A model with one thing changed: how a cause is tried on the reference, and how the self-test plants one."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -45,11 +46,15 @@ def _named(model: Model, *names: str) -> list[Any]:
     return [part for path, part in model.module.named_modules() if path.rpartition(".")[2] in names]
 
 
+def _tables(model: Model) -> list[Any]:
+    """The modules that make RoPE's tables for text."""
+    return [table for table in _named(model, "rotary_emb") if "Vision" not in type(table).__name__]
+
+
 def rope_of(model: Model) -> Rope | None:
     """The model's RoPE, where all of its layers share one."""
-    tables = _named(model, "rotary_emb")
+    tables = _tables(model)
     base = (getattr(model.config, "rope_parameters", None) or {}).get("rope_theta")
-    tables = [table for table in tables if "Vision" not in type(table).__name__]
     if len(tables) != 1 or not hasattr(tables[0], "inv_freq") or not base:
         return None
     return Rope(tables[0].inv_freq.cpu(), float(getattr(tables[0], "attention_scaling", 1.0)), float(base))
@@ -130,23 +135,30 @@ class Altered(Model):
             for part in _named(self, *change.skip) if change.skip else ():
                 undo.enter_context(part.register_forward_hook(lambda _part, inputs, _output: inputs[0]))
             if change.angles:
-                for part in _named(self, "rotary_emb"):
+                for part in _tables(self):
                     undo.enter_context(part.register_forward_hook(self._turn, with_kwargs=True))
             if change.order is not None:
                 for part in _named(self, "q_norm", "k_norm") or _named(self, "q_proj", "k_proj"):
                     undo.enter_context(part.register_forward_hook(self._reorder))
             yield
 
-    def _turn(self, table: Any, inputs: Any, named: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def _turn(self, table: Any, inputs: Any, named: Any, output: Any) -> Any:
+        """Gives the module's cosines and sines, or its complex numbers, for other angles and in its own layout."""
         assert self._alteration.angles
-        positions = named["position_ids"] if "position_ids" in named else inputs[1]
-        positions = positions[0] if positions.ndim == 3 else positions  # on text, M-RoPE's three rows are equal
-        angles = self._alteration.angles(positions.cpu()).to(torch.promote_types(self.dtype, torch.float32))
-        angles, gain = torch.cat([angles, angles], dim=-1), self._alteration.rope_gain or table.attention_scaling
-        cosine, sine = (
-            table.to(output[0]).expand_as(output[0]) for table in (angles.cos() * gain, angles.sin() * gain)
-        )
-        return cosine, sine
+        given = inspect.signature(table.forward).bind(*inputs, **named).arguments
+        axes = given["position_ids"].shape[:-2]  # on text, M-RoPE's three axes are equal
+        angles = self._alteration.angles(given["position_ids"][(0,) * len(axes)].cpu())
+        # At position 1 a column's angle is its frequency, which tells the pair of dimensions that it serves.
+        wide = {next(iter(given)): next(iter(given.values())).float()}
+        first = table.forward(**given | wide | {"position_ids": given["position_ids"].new_ones(*axes, 1, 1)})
+        shown = (first if isinstance(first, Tensor) else torch.complex(*first)).angle().flatten().cpu()
+        pairs = (shown[:, None] - table.inv_freq.cpu()).abs().argmin(1)
+        angles = angles[..., pairs].to(torch.promote_types(self.dtype, torch.float32))
+        gain = self._alteration.rope_gain or getattr(table, "attention_scaling", 1.0)
+        cosine, sine = angles.cos() * gain, angles.sin() * gain
+        if isinstance(output, Tensor):
+            return torch.complex(cosine, sine).to(output).expand_as(output)
+        return cosine.to(output[0]).expand_as(output[0]), sine.to(output[0]).expand_as(output[0])
 
     def _reorder(self, _part: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         order = self._alteration.order

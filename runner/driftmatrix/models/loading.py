@@ -1,15 +1,12 @@
 """Reads one checkpoint's weights into a model."""
 
-import contextlib
 import copy
 import gc
-import io
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
@@ -25,8 +22,9 @@ from driftmatrix.models.linear import with_own_linear
 from driftmatrix.models.model import CARRIER, Model
 from driftmatrix.models.outline import learn_carrier
 from driftmatrix.models.parts import NOT_FOR_TEXT, CheckpointParts, Shards, Stored
-from driftmatrix.models.quantized.gguf_tensors import GgufTensors, can_read_in_parts
+from driftmatrix.models.quantized.gguf_tensors import GgufTensors
 from driftmatrix.models.quantized.unpacking import dequantized
+from driftmatrix.models.rope_switch import with_switch
 from driftmatrix.models.size import Size, size_of
 from driftmatrix.models.streaming import Shelf, with_streamed_weights
 from driftmatrix.models.upcast import Upcast
@@ -93,8 +91,7 @@ class Loader:
 
     @property
     def can_stream(self) -> bool:
-        header = self.checkpoint.gguf
-        return can_read_in_parts(header.architecture) if header else bool(self.shards)
+        return bool(self.checkpoint.gguf or self.shards)
 
     @cached_property
     def size(self) -> Size:
@@ -105,9 +102,7 @@ class Loader:
         checkpoint, skeleton = self.checkpoint, self._skeleton(self.stored_dtype)
         if not self.can_stream:
             raise RouteError(f"model={checkpoint.name} is in a format that cannot be streamed.")
-        stored: Stored = Shards(self.shards, self._unpacked)
-        if checkpoint.file and checkpoint.gguf:
-            stored = GgufTensors(checkpoint.file, checkpoint.gguf.architecture, skeleton)
+        stored: Stored = GgufTensors(checkpoint) if checkpoint.gguf else Shards(self.shards, self._unpacked)
         return Shelf(CheckpointParts(checkpoint.name, stored, skeleton))
 
     def _unpacked(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -120,7 +115,7 @@ class Loader:
 
     def _model(self, module: Any, dtype: torch.dtype) -> Model:
         setattr(module, CARRIER, carrier := self.carrier)
-        model = Model(with_own_linear(module.eval()), dtype)
+        model = Model(with_own_linear(with_switch(module.eval(), carrier.shape.switch)), dtype)
         usual = carrier.shape.plain and model.config is module.config  # a wrapper may let a prompt attend both ways
         if not (self._checked or usual or carrier.way == "history"):
             check_continuation(Upcast(model, torch.float32), self.checkpoint.name)
@@ -134,24 +129,10 @@ class Loader:
             return maker.from_pretrained(checkpoint.folder, use_safetensors=bool(self.shards) or None, **options)
         if widest:
             return type(widest.module).from_pretrained(None, state_dict=widest.module.state_dict(), **options)
-        if checkpoint.file:
-            return _from_gguf(maker, checkpoint.file, options)
         kind = maker._model_mapping[type(config)]
+        if checkpoint.gguf:
+            file = GgufTensors(checkpoint)
+            return kind.from_pretrained(None, state_dict=file.read(file.names), **options)
         tensors = self._unpacked({name: tensor for shard in self.shards for name, tensor in load_file(shard).items()})
         options["config"] = config if kind.config_class is type(config) else config.get_text_config()
         return kind.from_pretrained(None, state_dict=tensors, **options)
-
-
-def _from_gguf(maker: Any, file: Path, options: dict[str, Any]) -> Any:
-    if hasattr(transformers, "GgufConfig"):  # where it could, transformers would keep the blocks and fetch a kernel
-        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):  # its progress bar cannot be turned off
-            module, report = maker.from_pretrained(file.parent, gguf_file=file.name, **options)
-    except (ValueError, RuntimeError, NotImplementedError) as error:
-        raise RouteError(
-            f"{file}: its weights cannot be read ({str(error)[:200]}). Fetch or convert it again."
-        ) from None
-    vars(module.config).pop("quantization_config", None)
-    module.hf_quantizer = None  # it holds the file open, and cannot be copied for a twin
-    return module, report

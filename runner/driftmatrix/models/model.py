@@ -16,6 +16,7 @@ from driftmatrix.kv.cache import KV, Layer, LazyKV, states_of
 from driftmatrix.kv.lanes import Store
 from driftmatrix.kv.shape import Shape
 from driftmatrix.models.carrier import HISTORY, Carrier, Visit
+from driftmatrix.models.rope_switch import keeping
 
 CARRIER = "driftmatrix_carrier"
 """The attribute under which a module has its `Carrier`, so that its twins have it too."""
@@ -105,7 +106,7 @@ class Model:
         """
         ids, carrier, stored = ids.to(self.device), self.carrier, getattr(self.module, STORED, None)
         visit, arguments = Visit(cache, ids, self.aside, stored), {"use_cache": carrier.way != "history"}
-        with self.computing():
+        with self.computing(), keeping(keep if isinstance(keep, int) else 1):
             if carrier.way == "history":
                 ids = torch.cat([cache.states[HISTORY].to(ids), ids], dim=1) if visit.past else ids
                 cache.states[HISTORY], positions, keep = ids, None, keep if isinstance(keep, int) else keep + visit.past

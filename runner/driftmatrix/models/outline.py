@@ -17,6 +17,7 @@ from driftmatrix.kv.shape import ABSENT, Shape, State
 from driftmatrix.models.architecture import config_of, maker_of, without_weights
 from driftmatrix.models.carrier import HISTORY, Carrier, Path, in_store, leaves, replaced
 from driftmatrix.models.model import CARRIER, Intercepted, Model, OwnCache
+from driftmatrix.models.rope_switch import switch_of
 
 _LENGTHS = (5, 19)
 """The lengths of the two trial passes, in tokens. What differs between them depends on the number of tokens."""
@@ -77,12 +78,15 @@ def learn_carrier(checkpoint: Checkpoint) -> Carrier:
         carrier = _first_that_works(module.eval())
     except Exception as error:
         raise InputError(
-            f"model={checkpoint.name}: transformers cannot run it on token ids alone ({describe(error)[:300]}). "
-            "Check its config.json, and use a model that generates text from text."
+            f"model={checkpoint.name}: driftmatrix could not run it on token ids alone ({describe(error)[:300]}). "
+            "If transformers generates text with this model, that is a fault in driftmatrix; please report it."
         ) from None
     shape = carrier.shape
     turned, chooses = rotary_dim(checkpoint, shape.head_dim), shape.chooses or has_experts(checkpoint)
-    return replace(carrier, shape=replace(shape, rotary_dim=0 if shape.latent else turned, chooses=chooses))
+    switch = switch_of(config.get_text_config())
+    return replace(
+        carrier, shape=replace(shape, rotary_dim=0 if shape.latent else turned, chooses=chooses, switch=switch)
+    )
 
 
 def _first_that_works(module: Any) -> Carrier:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from driftmatrix.errors import RouteError
 from driftmatrix.models.attention import around_attention
 from driftmatrix.models.model import Model
 
@@ -130,6 +129,10 @@ def outputs_of(output: Any) -> Iterator[tuple[str, Tensor]]:
     return ((str(index or ""), item) for index, item in enumerate(items) if isinstance(item, Tensor))
 
 
+class NoLayoutError(Exception):
+    """The model's modules cannot be judged one by one. The message says why."""
+
+
 def layout_of(model: Model) -> Layout:
     paths = {id(part): path for path, part in own_modules(model.module)}
     count = model.shape.layers
@@ -140,9 +143,9 @@ def layout_of(model: Model) -> Layout:
     if count < getattr(model.config, "num_hidden_layers", count) or (
         not model.shape.states and len(model.shape.attending) < count
     ):
-        raise RouteError("the model's layers share K and V, so its modules cannot be judged one by one.")
+        raise NoLayoutError("the model's layers share K and V")
     if not (lists and embedding and head):
-        raise RouteError("the model has no plain list of layers, so its modules cannot be judged one by one.")
+        raise NoLayoutError("the model has no plain list of layers")
     short, long = (_Tracer(model, lists[0], head).run(tokens) for tokens in _LENGTHS)
     calls = Counter((seen.path, seen.port) for seen in long.seen)
     shapes = {(seen.path, seen.port): seen.shape for seen in short.seen}

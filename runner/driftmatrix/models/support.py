@@ -8,8 +8,10 @@ import transformers
 
 from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.checkpoint.scheme import scheme_of
-from driftmatrix.errors import InputError
+from driftmatrix.errors import InputError, describe
+from driftmatrix.extras import install_hint
 from driftmatrix.models.architecture import config_of, maker_of
+from driftmatrix.models.quantized.gguf_tensors import GgufTensors
 
 _EXTRAS = {"gguf": ("gguf", "accelerate"), "compressed-tensors": ("compressed_tensors",)}
 
@@ -17,12 +19,12 @@ _EXTRAS = {"gguf": ("gguf", "accelerate"), "compressed-tensors": ("compressed_te
 def check_supported(checkpoint: Checkpoint) -> None:
     if (scheme := scheme_of(checkpoint)) and not all(map(find_spec, _EXTRAS.get(scheme.format, ()))):
         raise InputError(
-            f"model={checkpoint.name}: reading {scheme.format} needs more packages. "
-            f"Run pip install 'driftmatrix[{scheme.format}]'."
+            f"model={checkpoint.name}: reading {scheme.format} needs more packages. {install_hint(scheme.format)}"
         )
     if reason := _obstacle(checkpoint):
-        raise InputError(f"model={checkpoint.name}: {reason}. Use a model that generates text from text.")
+        raise InputError(f"model={checkpoint.name}: {reason}")
     if checkpoint.gguf:
+        GgufTensors(checkpoint)  # which refuses tensors that are not those of the model
         return
     if not checkpoint.on_hub and not any(
         path.suffix in (".safetensors", ".bin") for path in checkpoint.folder.iterdir()
@@ -41,21 +43,33 @@ def _is_pointer(path: Path) -> bool:
 
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:
-    kind = checkpoint.config.get("model_type")
+    kind, version = checkpoint.config.get("model_type"), f"transformers {transformers.__version__}"
     if not checkpoint.gguf and (not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING):
-        return f"transformers {transformers.__version__} has no model_type {kind!r}, and remote code is never run"
+        if checkpoint.config.get("auto_map"):
+            return f"it needs its own modelling code, which is never run, and {version} has no model_type {kind!r}."
+        return f"{version} has no model_type {kind!r}. Check config.json, or try a newer transformers."
     try:
         config = config_of(checkpoint)
+    except InputError:
+        raise
     except Exception as error:  # each config class has errors of its own
-        source = "metadata" if checkpoint.gguf else "config.json"
-        return f"transformers cannot read its {source} ({' '.join(str(error).split())})"
+        said = " ".join(describe(error).split())
+        if checkpoint.gguf:
+            return f"driftmatrix could not make a config for {version} from its metadata ({said}). Please report this."
+        return f"{version} cannot read its config.json ({said})."
+    instead = "Use a model that generates text from text."
     if getattr(config, "is_encoder_decoder", False):
-        return f"{kind} is an encoder-decoder"
-    if maker_of(config) is None:
-        return f"{kind} is not a causal language model"
+        return f"{kind} is an encoder-decoder. {instead}"
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
-        return f"{kind} is an encoder"
-    return None
+        return f"{kind} is an encoder. {instead}"
+    return f"{kind} is not a causal language model. {instead}" if maker_of(config) is None else None
+
+
+def placeholders(checkpoint: Checkpoint) -> dict[int, str]:
+    """The token ids that stand for a part of an image, a video or a sound, each with the word for that."""
+    config = config_of(checkpoint)
+    named = ((f"{medium}_token_{end}", medium) for medium in ("image", "video", "audio") for end in ("id", "index"))
+    return {token: medium for name, medium in named if type(token := getattr(config, name, None)) is int}
 
 
 def check_device(key: str, name: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.errors import InputError
@@ -38,7 +38,9 @@ class Tokenizer:
         inside = checkpoint.gguf and "tokenizer.ggml.tokens" in checkpoint.gguf.metadata
         if inside if file else any((checkpoint.folder / name).is_file() for name in _VOCABULARIES):
             try:
-                self._native = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False, **file)
+                # AutoTokenizer would first read a GGUF file's config in its own way, which fails for some.
+                kind = PreTrainedTokenizerFast if file else AutoTokenizer
+                self._native = kind.from_pretrained(checkpoint.folder, trust_remote_code=False, **file)
             except Exception as error:  # each tokenizer class has errors of its own
                 raise InputError(f"model={checkpoint.name}: its tokenizer does not load ({error}).") from None
 

@@ -37,9 +37,11 @@ class ForcedPass:
     def run(self) -> Trace:
         """Runs the pass. Only the logits that chose an output token are computed."""
         model, prompt, steps = self.model, len(self.ids), len(self.tokens)
-        if model.shape.states:  # which are also needed as they stand after the prompt
+        if model.shape.states or model.shape.recomputes(
+            prompt, steps
+        ):  # the cache is also needed as the prompt left it
             prefilled = scoring.prefill(model, self.ids, self.scratch)
-            trace = scoring.score(model, prefilled, self.tokens, self.scratch)
+            trace = scoring.score(model, self.ids, prefilled, self.tokens, self.scratch)
             return Trace(trace.tokens, trace.logits, kv=trace.kv, decoded_kv=trace.decoded_kv, produced=prefilled)
         reset = _prompt.set(prompt if may_equal_decoding(model) else None)
         try:

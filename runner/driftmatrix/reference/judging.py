@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 from driftmatrix.errors import describe
-from driftmatrix.judge.bounds import IMPROVEMENT
 from driftmatrix.judge.caveats import with_caveats
 from driftmatrix.judge.judgement import Judgement, judge, prompt_change
-from driftmatrix.judge.ratio import excess
 from driftmatrix.judge.roundings import despite_flips, reconsidered, worth_another_look
 from driftmatrix.models.attention import other_kernel
 from driftmatrix.plan.names import Rounding
-from driftmatrix.records.provenance import scrubbed
 from driftmatrix.reference.reference import Reference
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import state
 from driftmatrix.trace import Request, Trace
 from driftmatrix.trace.check import check_trace
@@ -31,19 +29,14 @@ def judge_against(
     free = reference.expected(request, trace) if may_be_equal else Trace(None)
     free = Trace(None) if forces and reference.cannot_decode else free
 
-    def against(rounding: Rounding | None, temperature: float = 1.0) -> Judgement:
+    def against(rounding: Rounding | None) -> Judgement:
         yardstick = reference.yardstick(request, tokens, None if forces else free, rounding) if tokens else None
-        return judge(request, trace, free, yardstick and yardstick.at(temperature), forced)
+        return judge(request, trace, free, yardstick, forced)
 
-    judgement, sampler, heat = against(None), request.sampler, 1.0
-    if sampler and sampler.temperature and trace.served and judgement.steps and judgement.verdict != "noise":
-        # Some servers report their logprobs after the temperature, as SGLang does.
-        tempered = against(None, sampler.temperature)
-        if tempered.steps and IMPROVEMENT * excess(tempered.ratios) <= excess(judgement.ratios):
-            judgement, heat = tempered, sampler.temperature
+    judgement = against(None)
     try:
         if worth_another_look(judgement):
-            judgement = reconsidered(judgement, (against(way, heat) for way in _other_roundings(reference)))
+            judgement = reconsidered(judgement, map(against, _other_roundings(reference)))
         if tokens and judgement.verdict == "inconclusive" and judgement.by_size and shape.chooses:
             judgement = despite_flips(judgement, reference.flipped(request, tokens))
     except Exception as error:  # as for want of memory; what the reference's own floor showed still stands
@@ -52,8 +45,13 @@ def judge_against(
         judgement = _beyond_the_grid(reference, judgement, request, trace, forced)
     if trace.assumed is not None and judgement.verdict == "drift" and not prompt_change(request, trace):
         judgement = _without_assumed(reference, judgement, request, trace, forced)
-    if sampler and judgement.ratios:
-        judgement = judgement.noting(state("note.sampled", tempered=heat != 1))
+    if request.declared and judgement.yardstick and "top_logprobs" in judgement.evidence and judgement.steps:
+        processing = judgement.yardstick.processing
+        judgement = judgement.noting(
+            state("note.processed", tempered=bool(processing), cut=bool(processing and processing.cut))
+        )
+    if request.sampler and request.sampler.unmodelled and judgement.ratios:
+        judgement = judgement.noting(state("note.unmodelled", setting=request.sampler.unmodelled))
     spellings = reference.tokenizer.texts_for(request.ids, tokens) if tokens and trace.text else []
     return with_caveats(judgement, trace, spellings, reference.cell.workload != "single")
 

@@ -98,7 +98,8 @@ class Reference:
     def free(self, request: Request) -> Trace:
         """The reference's own stepwise decoding. A longer run of the same prompt holds every shorter one."""
         width = self.cell.reference_width
-        length = request.output if self.weights.shape.states else None  # but not its final states
+        whole = self.weights.shape.states or self.weights.shape.recomputes(len(request.ids), request.output)
+        length = request.output if whole else None  # but not its final states, or a cache that was made again
         key = ("free", self._key(self._way(self.cell.precision), request.ids, width), request.stop, length)
         trace: Trace | None = self.reuse.get(key)
         if trace is None or trace.tokens is None or not request.finished(list(trace.tokens)):
@@ -122,6 +123,8 @@ class Reference:
         following = Following(self.stepwise(), request, floor)
         if self.cannot_decode:
             return following.as_forced()
+        if self.weights.shape.recomputes(len(request.ids), request.output):
+            return self.free(request)
         alike = self.cell.reference_matmul != "widened"  # which chooses its kernel by the number of rows
         if alike and may_equal_decoding(following.stepwise.model) and following.equals_decoding(live):
             return following.continued(SHOWN if self.large else request.output)
@@ -177,7 +180,7 @@ class Reference:
             oracle, floor = self._forced(ids, tuple(tokens))
         else:
             prefill = partial(self.oracle_prefill, ids)
-            oracle = self._scored(self._oracle_key(ids), self.oracle_model(), prefill, tuple(tokens))
+            oracle = self._scored(self._oracle_key(ids), self.oracle_model(), ids, prefill, tuple(tokens))
             own = free.tokens if shape.states else (free.tokens or ())[: len(tokens)]  # a final state cannot be cut
             if precision == cell.precision and tuple(tokens) == own:
                 floor = free.head(len(tokens))  # already forced along these tokens, by its own choice
@@ -186,6 +189,7 @@ class Reference:
             floor = self._scored(
                 self._key(way, ids, cell.reference_width),
                 model,
+                ids,
                 lambda: self._prefilled(model, way, ids, cell.reference_width),
                 tuple(tokens),
                 narrow=rounding == "state",
@@ -203,7 +207,9 @@ class Reference:
         """The oracle's pass over these tokens, with each near tie between experts decided the other way."""
 
         def scored(model: Model) -> Trace:
-            return scoring.score(model, scoring.prefill(model, request.ids, self.scratch), tokens, self.scratch)
+            return scoring.score(
+                model, request.ids, scoring.prefill(model, request.ids, self.scratch), tokens, self.scratch
+            )
 
         return with_ties_flipped(self.oracle_model(), self.floor_model(), scored)
 
@@ -231,17 +237,18 @@ class Reference:
         self,
         key: Hashable,
         model: Model,
+        ids: Sequence[int],
         prefill: Callable[[], Prefilled],
         tokens: tuple[int, ...],
         narrow: bool = False,
     ) -> Trace:
         """The last token is never fed, so a kept pass serves any tokens that agree with it before that."""
-        prefilled = prefill()
+        prefilled, key = prefill(), (key, model.shape.recomputes(len(ids), len(tokens)))
         for fed in self.reuse.variants(("scored", key)):
             if isinstance(fed, tuple) and (fed if model.shape.states else fed[: len(tokens) - 1]) == tokens[:-1]:
                 kept: Trace = self.reuse.get(("scored", key), fed)
                 return replace(kept.head(len(tokens)), tokens=tokens, kv=prefilled.kv)
-        trace = scoring.score(model, prefilled, tokens, self.scratch, narrow)
+        trace = scoring.score(model, ids, prefilled, tokens, self.scratch, narrow)
         self._keep(("scored", key), tokens[:-1], replace(trace, kv=None), _trace_bytes(trace))
         return trace
 

@@ -36,7 +36,14 @@ class _Pass:
 def run_pass(
     model: Model, ids: Sequence[int], earlier: KV | None = None, keep: int = 1, scratch: Path | None = None
 ) -> tuple[Tensor, KV]:
-    """The logits `[keep, vocab]` at the last tokens of `ids`, and the cache that `ids` add to `earlier`."""
+    """The logits `[keep, vocab]` at the last tokens of `ids`, and the cache that `ids` add to `earlier`.
+
+    If the model is prefilled again among those tokens, the cache is the one from before that.
+    """
+    if not earlier and (switch := model.shape.switch) and model.shape.recomputes(len(ids) - keep + 1, keep):
+        later = len(ids) - switch.length
+        logits, kv = run_pass(model, ids[: switch.length], keep=keep - later, scratch=scratch)
+        return torch.cat([logits, run_pass(model, ids, keep=later, scratch=scratch)[0]]), kv
     if earlier and len(ids) > 1 and not model.carrier.takes_pieces:
         logits, kv = in_steps(model, ids, earlier, scratch)
         return logits[-keep:], kv
@@ -72,7 +79,8 @@ def cache_of(
     """The cache of `ids`, in the first `layers` layers. With `seen`, attention reads that in place of it."""
     made = Spool(scratch)
     with suppress(_EnoughError):
-        model.forward(torch.tensor([ids]), _Pass(earlier, made, layers, seen))
+        decoded = len(ids) if earlier and model.shape.switch else 1  # each of those has frequencies of its own
+        model.forward(torch.tensor([ids]), _Pass(earlier, made, layers, seen), keep=decoded)
     return made
 
 
@@ -82,12 +90,19 @@ def prefill(model: Model, ids: Sequence[int], scratch: Path | None = None) -> Pr
 
 
 def score(
-    model: Model, prefilled: Prefilled, tokens: Sequence[int], scratch: Path | None = None, narrow: bool = False
+    model: Model,
+    ids: Sequence[int],
+    prefilled: Prefilled,
+    tokens: Sequence[int],
+    scratch: Path | None = None,
+    narrow: bool = False,
 ) -> Trace:
-    """`model` forced along `tokens`; with `narrow`, as `in_steps` does it."""
+    """`model` forced along `tokens` after the prompt `ids`; with `narrow`, as `in_steps` does it."""
     assert prefilled.logits is not None
     logits, decoded = prefilled.logits[None], None
-    if len(tokens) > 1:
+    if model.shape.recomputes(len(ids), len(tokens)):
+        logits = torch.cat([logits, run_pass(model, (*ids, *tokens[:-1]), keep=len(tokens), scratch=scratch)[0][1:]])
+    elif len(tokens) > 1:
         rest, decoded = (
             in_steps(model, tokens[:-1], prefilled.kv, scratch, narrow)
             if narrow

@@ -10,6 +10,7 @@ import torch
 from driftmatrix.kv.spool import Spool
 from driftmatrix.models.alteration import Alteration, Altered
 from driftmatrix.models.model import Model, OwnCache
+from driftmatrix.models.rope_switch import prompts_of
 from driftmatrix.reference.scoring import last_logits
 from driftmatrix.trace import Prefilled, Request, Trace
 
@@ -24,7 +25,8 @@ class Stepwise:
         started = time.perf_counter()
         cache = OwnCache(self.model)
         for piece in torch.tensor([ids]).split((self.model.carrier.takes_pieces and width) or len(ids), dim=1):
-            logits = self.model.forward(piece, cache)
+            with prompts_of([len(ids)]):
+                logits = self.model.forward(piece, cache)
         seconds = time.perf_counter() - started
         return Prefilled(Spool(self.scratch, cache.read()), logits[0, -1], seconds)
 
@@ -49,13 +51,17 @@ class Stepwise:
             tokens.append(forced[len(tokens)] if len(tokens) < len(forced) else int(logits[-1].argmax()))
             if request.finished(tokens) or until(tokens):
                 break
-            position = torch.tensor([[len(request.ids) + len(tokens) - 1 + offset]]) if offset else None
-            logits.append(self.model.forward(torch.tensor([tokens[-1:]]), cache, position)[0, -1])
+            fed = tokens[-1:]
+            if self.model.shape.recomputes(len(request.ids) + len(tokens) - 1, 2):
+                cache, fed = OwnCache(self.model), [*request.ids, *tokens]
+            positions = torch.arange(cache.past, cache.past + len(fed))[None] + offset if offset else None
+            logits.append(self.model.forward(torch.tensor([fed]), cache, positions)[0, -1])
+        goes_on = len(tokens) > 1 and not self.model.shape.recomputes(len(request.ids), len(tokens))
         return Trace(
             tuple(tokens),
             torch.stack(logits),
             kv=prefilled.kv,
-            decoded_kv=Spool(self.scratch, cache.read(len(request.ids))) if len(tokens) > 1 else None,
+            decoded_kv=Spool(self.scratch, cache.read(len(request.ids))) if goes_on else None,
             produced=prefilled,
             unread=prefilled.unread,
             seconds=prefilled.seconds + time.perf_counter() - started,

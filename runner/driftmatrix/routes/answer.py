@@ -11,6 +11,8 @@ from typing import Any
 from driftmatrix.errors import RouteError
 
 NO_LOGPROB = -9999.0  # vLLM and OpenAI write this for minus infinity; llama.cpp writes the lowest float.
+Listed = Mapping[int, float | None]
+"""One step's logprobs by token id. None stands for a chosen token's null."""
 
 
 def wrong(field: str, wanted: str, given: Any) -> RouteError:
@@ -36,7 +38,7 @@ def token_ids(field: str, value: Any, vocab: int) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def logprobs_in(answer: Mapping[str, Any], tokens: tuple[int, ...], vocab: int) -> tuple[dict[int, float], ...] | None:
+def logprobs_in(answer: Mapping[str, Any], tokens: tuple[int, ...], vocab: int) -> tuple[Listed, ...] | None:
     """`top_logprobs`, and the chosen token's from `logprobs`, as one mapping for each step."""
     tops, chosen = (_each_step(answer, field, len(tokens)) for field in ("top_logprobs", "logprobs"))
     if tops is None and chosen is None:
@@ -45,10 +47,17 @@ def logprobs_in(answer: Mapping[str, Any], tokens: tuple[int, ...], vocab: int) 
     for index, token in enumerate(tokens):
         pairs = _pairs(f"top_logprobs[{index}]", tops[index], vocab) if tops else []
         pairs += [(token, _logprob(f"logprobs[{index}]", chosen[index]))] if chosen else []
-        # Only for the chosen token is minus infinity evidence, and not a placeholder.
-        kept = ((one, value) for one, value in pairs if value is not None and (one == token or value != -math.inf))
-        steps.append(dict(kept))
+        # Only for the chosen token are minus infinity and null evidence, and not placeholders.
+        steps.append({one: value for one, value in pairs if one == token or value not in (None, -math.inf)})
     return tuple(steps)
+
+
+def without_nulls(top: tuple[Listed, ...] | None) -> tuple[tuple[dict[int, float], ...] | None, int | None]:
+    """The logprobs that are numbers, and the first step at which the chosen token's is null."""
+    if top is None:
+        return None, None
+    numbers = tuple({token: value for token, value in listed.items() if value is not None} for listed in top)
+    return numbers, next((step for step, listed in enumerate(top) if None in listed.values()), None)
 
 
 def _each_step(answer: Mapping[str, Any], field: str, steps: int) -> list[Any] | None:

@@ -14,7 +14,7 @@ from driftmatrix.kv.shape import ABSENT, Shape
 from driftmatrix.models.numerics import NUMERICS, Numerics
 from driftmatrix.plan.cell import Cell
 from driftmatrix.records.types import Served
-from driftmatrix.routes.answer import logprobs_in, token_ids, wrong
+from driftmatrix.routes.answer import logprobs_in, token_ids, without_nulls, wrong
 from driftmatrix.session import Session
 from driftmatrix.trace import Prefilled, Trace
 
@@ -59,10 +59,14 @@ class AnswerReader:
         unread = [str(name) for name in answer if name not in FIELDS]
         unread += ["kv"] * (answer.get("kv") is not None and not self.shape.attending)
         unread += ["final_state"] * bool(len(tokens) == 1 and answer.get("state") and answer.get("final_state"))
+        if own and self.shape.recomputes(prompt, len(tokens)):  # it may be the cache from before or after that
+            own, decoded, unread = None, None, [*unread, "kv"]
+        top, unscored = without_nulls(logprobs_in(answer, tokens, self.shape.vocab))
         return Trace(
             tokens,
             logits,
-            logprobs_in(answer, tokens, self.shape.vocab),
+            top,
+            unscored=unscored,
             kv=own,
             decoded_kv=decoded,
             activations=_activations(answer.get("activations")),

@@ -36,8 +36,10 @@ class Route:
     def requests(self) -> list[Request]:
         weights = self.session.weights
         made = make_requests(self.cell, self.session.tokenizer, weights.shape.vocab, position_limit(weights.checkpoint))
+        for request in made:
+            self.session.check_prompt(f"prompts={self.cell.prompts}, {request.name}", request.ids)
         sampler = sampler_of(self.cell.temperature, self.cell.top_k, self.cell.top_p)
-        return [replace(request, sampler=sampler) for request in made]
+        return [replace(request, declared=sampler) for request in made]
 
     @property
     def form(self) -> Literal["ids", "text", "chat"]:

@@ -98,4 +98,4 @@ def _under_floor(wide: Case, coarse: Case) -> bool:
         return False
     in_cache = (effect.slots.error.amax(-1) <= floor.slots.floor.amax(-1)).all()
     in_logits = effect.steps.error.max() <= floor.steps.floor.max()
-    return bool(in_cache and in_logits) and first_not_greedy(live.tokens or (), live.logits, None) is None
+    return bool(in_cache and in_logits) and first_not_greedy(live) is None

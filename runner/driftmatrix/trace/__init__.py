@@ -24,12 +24,17 @@ class Request:
     stop: frozenset[int] = frozenset()
     """Tokens that end the output early; none for `eos=continue`."""
     expect: str | None = None
-    sampler: Sampler | None = None
-    """How tokens are sampled; None for greedy decoding."""
+    declared: Sampler | None = None
+    """The sampling settings. With `top_k=1` they choose greedily, and may still shape the logprobs."""
     messages: Messages | None = None
     """The chat that `ids` are the template's rendering of, if they are."""
     shares: int = 0
     """In a workload, how many of its first tokens live has already seen in this order, and so may have cached."""
+
+    @property
+    def sampler(self) -> Sampler | None:
+        """How tokens are sampled; None for greedy decoding."""
+        return None if self.declared is None or self.declared.is_greedy else self.declared
 
     def finished(self, tokens: list[int]) -> bool:
         return len(tokens) >= self.output or tokens[-1] in self.stop
@@ -78,6 +83,10 @@ class Trace:
     """Why a server's reply gives less evidence than it seemed to offer."""
     assumed: int | None = None
     """The first step whose token a server did not name for certain. No drift may rest on it, or on later steps."""
+    unscored: int | None = None
+    """The first step whose chosen token came with the logprob `null`."""
+    aborted: Statement | None = None
+    """Why a server gave up on the request because of what its model computed. The trace ends before that."""
     returned: int | None = None
     """A server's own count, where it gives no ids."""
     seconds: float = 0.0
@@ -93,6 +102,7 @@ class Trace:
             logits=None if self.logits is None else self.logits[:steps],
             top=self.top and self.top[:steps],
             assumed=self.assumed if self.assumed is not None and self.assumed < steps else None,
+            unscored=self.unscored if self.unscored is not None and self.unscored < steps else None,
             cut=self.cut + len(self.tokens) - steps,
             decoded_kv=span(self.decoded_kv, 0, steps - 1) if self.decoded_kv and steps > 1 else None,
             seconds=prefill + (self.seconds - prefill) * (steps - 1) / (len(self.tokens) - 1),

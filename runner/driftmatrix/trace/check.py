@@ -18,13 +18,13 @@ def check_trace(trace: Trace, request: Request, shape: Shape) -> None:
 
 def _faults(trace: Trace, request: Request, shape: Shape) -> Iterator[str]:
     if trace.tokens is None:
-        if trace.text is None and not trace.activations:
+        if trace.text is None and not (trace.activations or trace.aborted):
             yield "it has neither token ids nor text"
         if any(part is not None for part in (trace.logits, trace.top, trace.kv, trace.decoded_kv)):
             yield "it has logits, logprobs or a KV cache, but no token ids to say what they belong to"
         return
     steps = len(trace.tokens)
-    if not steps or steps > request.output or not request.finished(list(trace.tokens)):
+    if not steps or steps > request.output or not (trace.aborted or request.finished(list(trace.tokens))):
         yield f"it has {steps} of the {request.output} tokens that were asked for"
     if not request.stop.isdisjoint(trace.tokens[:-1]):
         yield "it goes on past an end token, in spite of eos=stop"

@@ -22,12 +22,13 @@ _FINAL = "final."
 def write_trace_file(path: Path, request: Request, trace: Trace, model: str, precision: str) -> None:
     assert trace.tokens is not None
     stated = {"format": FORMAT, "precision": precision}
-    if sampler := request.sampler:
+    if sampler := request.declared:
         stated |= {
             "temperature": str(sampler.temperature),
             "top_k": str(sampler.top_k or 0),
             "top_p": str(sampler.top_p),
         }
+    stated |= {} if trace.unscored is None else {"null_logprob": str(trace.unscored)}
     more = [("output_ids", torch.tensor(trace.tokens))]
     more += [] if trace.logits is None else [("logits", trace.logits)]
     more += _padded(trace.top) if trace.top else []

@@ -82,6 +82,14 @@ beneath: >-
 no_output: >-
   The file has no output, so only its activations can be judged. It can pass if they reach the last layer, have the claimed
   precision, and are each matched to a module or left out in activation.map.
+null_logprob: >-
+  The logprob of output token {{ step }} is null, which is how many programs write NaN. Nothing passes with such a token.
+aborted.not_finite: >-
+  The server failed because its model computes NaN or infinity, first at output token {{ step }}.
+aborted.repeats: >-
+  The server gives up after {{ step }} output tokens, because its model repeats one token over and over.
+aborted.rightly: >-
+  {{ why }} The tokens up to there show no fault, so the model may do that by right. Lower output to {{ why.values.step }}.
 withheld: The error is no larger than rounding, but that is not enough for a pass.
 no_floor: >-
   {{ why }}, so nothing can pass against it.
@@ -113,13 +121,7 @@ note.quantized: >-
   {% if settled %}Live's weights fit a usual grid for {{ settled }}, so the oracle has that grid too.{% endif %}{% if keys
   %} The allowance for rounding includes the error of {{ keys|join(' and ') }}, so a fault smaller than that would not
   show.{% endif %}
-note.undeclared: >-
-  {% if named %}If that is meant, declare it with{% else %}The error is as large as quantization would make it. If live
-  quantizes, declare it with a key; the size fits{% endif %} {{ keys[:-1]|join(', ') }}{{ ' or ' if keys[1:] else '' }}{{
-  keys[-1] }}.
-note.gguf: >-
-  The oracle's settings were rebuilt from the GGUF file's metadata, which was tested for llama but not for {{ architecture
-  }}. Add quant.source to check them.
+note.undeclared: If that is meant, declare it with {{ key }}.
 note.cost: >-
   Apart from the verdict: against quant.source, these weights have a KL divergence of {{ kl[0]|number('.2g') }} nats (95 %
   interval {{ kl[1]|number('.2g') }} to {{ kl[2]|number('.2g') }}) and the same top token at {{ top1[0]|percent }} ({{
@@ -161,12 +163,12 @@ choices.off: >-
   The {{ tokens|number(',') }} sampled tokens do not fit the declared sampler; a healthy route gives such tokens less than
   once in {{ odds|number(',') }} runs. They fit {% if declared %}a temperature of {{ (declared * factor)|number('.2g')
   }}{% else %}{{ factor|number('.2g') }} times the declared temperatures{% endif %}{% if at_edge %} or {{ 'more' if factor > 1
-  else 'less' }}{% endif %}{% if declared %}, where {{ declared|number('g') }} is declared{% endif %}. Either the sampler
-  has other settings or the model is wrong; logprobs would tell which.
+  else 'less' }}{% endif %}{% if declared %}, where {{ declared|number('g') }} is declared{% endif %}.
 choices.outside: >-
   At output token {{ step }} live chose a token that the oracle ranks {{ rank|number(',') }} or lower, which {{ key }}={{
   value }} rules out.
-choices.unnamed: ids alone cannot tell a wrong sampler from a wrong model
+choices.unnamed: either the sampler has other settings or the model is wrong, and logprobs would tell which
+sampling.declared: the logits or logprobs are right, so live samples with other settings than those declared
 choices.unmodelled: >-
   The request used {{ setting }}, which driftmatrix does not model, so its ids cannot be tested. Logprobs would settle it.
 choices.text: Sampled text cannot be compared with anything. Token ids would settle it.
@@ -174,9 +176,11 @@ sampled: The output is sampled, so two runs cannot be compared.
 plugin.skipped: The plug-in says that it does not apply.
 
 # Notes on a verdict
-note.sampled: >-
-  The output is sampled, so which tokens live chose was not checked.{% if tempered %} The server's logprobs are those after
-  the temperature, and were judged as such.{% endif %}
+note.processed: >-
+  {% if cut %}The logprobs are those after the temperature, top-k and top-p, and were judged as such.{% elif tempered %}The
+  logprobs are those after the temperature, and were judged as such.{% else %}The logprobs were judged as raw ones, from before the
+  sampler's settings.{% endif %}
+note.unmodelled: The request used {{ setting }}, which driftmatrix does not model, so its choice of tokens was not checked.
 note.read: >-
   {{ read|number(',') }} requests were read: {% for verdict, count in verdicts %}{{ count|number(',') }} {{ verdict }}{{ '.'
   if loop.last else ', ' }}{% endfor %}{% if listed < read %} The audit lists {{ listed }} of them, the worst
@@ -284,6 +288,8 @@ fault.head: >-
   K and V are right in every layer, so look at the last layer, the final norm and the output head.
 fault.nondeterminism: >-
   Two runs of the same request differ by more than rounding, so look for a race or for memory that is not cleared.
+grows_gradually: >-
+  The prompt's cache is under its bound, but the error rises only gradually after it, so the prefill may have the fault too.
 gone_alone: >-
   It goes away when the request runs alone.
 repeats_differ: >-
@@ -435,7 +441,7 @@ cause: >-
 fitted: >-
   {{ fit }}{% if part %}, at {{ part|listed('position') }} only{% endif %}{% if decoder_only %}, in the decode steps
   only{% endif %}{% if ratio is not none %}. {% if name in ('foreign_block', 'missing_slots') %}In the rest of the {{
-  'output' if decoder_only else 'prompt' }}, the error is only{% else %}Apart from this fault, the error is only{%
+  'output' if in_output else 'prompt' }}, the error is only{% else %}Apart from this fault, the error is only{%
   endif %} {{ ratio|times }} what rounding gives{% endif %}{% if other_positions %}, except at {{
   other_positions|listed('position') }}, where something else is wrong{% endif %}
 unexplained: >-
@@ -537,6 +543,10 @@ rope_precision: >-
   RoPE's {{ rounded[:-1]|join(', ') }}{{ ' and ' if rounded[1:] else '' }}{{ rounded[-1] }} were rounded to {{ dtype }}
 rope_theta.table: >-
   live's RoPE has the model's base but not its scaling{{ ", nor its attention factor" if no_gain else '' }}
+rope_theta.unswitched: live's RoPE keeps the frequencies for short sequences past {{ length|number(',') }} tokens
+rope_theta.old_keys: >-
+  live keeps the keys that it made before the sequence passed {{ length|number(',') }} tokens, where LongRoPE switches its
+  frequencies and the whole cache must be computed again
 rope_theta.base: >-
   live's RoPE has base {{ base|number(',.0f') }}{{ ' without scaling' if unscaled else '' }}, where the model has {{
   model_base|number(',.0f') }}{{ ", and lacks the model's attention factor" if no_gain else '' }}
@@ -646,6 +656,7 @@ note.modules: >-
   if unmatched %} {{ unmatched }} {{ 'was' if unmatched == 1 else 'were' }} not matched, and so not checked: {{
   names[:3]|map('truncate', 60, true, '', 0)|join(', ') }}{{ ' and others' if names[3:] else '' }}.{% endif %}{% if stored
   %} They hold no more digits than {{ stored }}, and so were judged only to that precision.{% endif %}
+note.no_layout: "No module was judged on its own, since {{ why }}."
 note.one_request: "The activations of {{ count }} other request{{ 's' if count > 1 else '' }} were not judged."
 note.no_activations: "{{ route|opening }} shows no activations here, so activations=true had no effect."
 note.many_activations: >-

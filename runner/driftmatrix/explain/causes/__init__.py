@@ -24,9 +24,11 @@ from driftmatrix.explain.causes.sampling import fitted_temperature
 from driftmatrix.explain.causes.span import Span
 from driftmatrix.explain.causes.states import starts_in_a_state, state_faults
 from driftmatrix.explain.causes.trying import wrong_span
+from driftmatrix.judge.choices import OFF
 from driftmatrix.judge.judgement import prompt_change
+from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.plan.plugins import plugins
-from driftmatrix.records.provenance import scrubbed
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 
 # Simplest first: where two fit, the earlier is named.
@@ -68,9 +70,20 @@ class Diagnosis:
         return {**values.pop("fit").values, **values} if "fit" in values else values
 
     @property
+    def stated(self) -> Statement:
+        return state("cause", name=self.name, detail=self.detail, also=self.also)
+
+    @property
     def shortfall(self) -> float:
         """How many wrong positions the cause leaves unexplained; infinity without a cause."""
         return math.inf if self.name == "unexplained" else len(self.parameters.get("other_positions", ()))
+
+
+def of_choices(model_is_right: bool) -> Diagnosis:
+    """The cause of sampled tokens that do not fit the declared sampler."""
+    if model_is_right:
+        return Diagnosis("sampling", state("sampling.declared"))
+    return Diagnosis("unexplained", state("choices.unnamed"))
 
 
 def diagnose(case: Case) -> Diagnosis | None:
@@ -79,8 +92,8 @@ def diagnose(case: Case) -> Diagnosis | None:
         return Diagnosis("prompt_ids", change)
     if case.judgement.verdict != "drift" or not case.judgement.yardstick:
         return None
-    if case.request.sampler and not case.judgement.ratios:
-        return Diagnosis("unexplained", state("choices.unnamed"))
+    if case.judgement.reason.kind in OFF:
+        return of_choices(case.judgement.model_is_right)
     found = _searched(case)
     with suppress(Exception):  # what the first search found still stands
         if found.shortfall and (other := with_other_floor(case)):
@@ -104,7 +117,9 @@ def _searched(case: Case) -> Diagnosis:
         return Diagnosis("unexplained", _first_sign(case, span, next(iter(search.failures), None)))
     name, fit = next(iter(fits.items()))
     left = {"ratio": fit.left and fit.left.ratio, "other_positions": fit.left.strays if fit.left else ()}
-    detail = state("fitted", name=name, fit=fit.found, part=part, decoder_only=bool(span and span.start), **left)
+    in_output = bool(span and span.start)
+    only = in_output and not part and onset_in_decoding(case.judgement, len(case.request.ids)) == 0
+    detail = state("fitted", name=name, fit=fit.found, part=part, in_output=in_output, decoder_only=only, **left)
     return Diagnosis(name, detail, tuple(fits)[1:])
 
 

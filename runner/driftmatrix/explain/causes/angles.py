@@ -14,8 +14,10 @@ Angles = Callable[[Tensor], Tensor]
 
 
 def suspect_rope(span: Span) -> Rope | None:
-    """The model's RoPE, if the error starts in K alone."""
+    """The model's RoPE, if the error starts in K alone, and the sequence is too short to switch its frequencies."""
     layer, side = span.off[0]
+    if span.shape.is_switched(span.start + len(span.ids)):
+        return None
     return rope_of(span.oracle.model) if side == 0 and (layer, 1) not in span.off and not span.shape.latent else None
 
 

@@ -42,7 +42,9 @@ def slight_faults(case: Case) -> Iterator[ModelFault | Fitted]:
     model = case.models[0]
     if model.takes_positions:
         yield from (_in_decoding(offset) for offset in (1, -1))
-    if rope := rope_of(model):
+    if (rope := rope_of(model)) and not model.shape.is_switched(
+        len(case.request.ids) + len(case.live.tokens or ()) - 1
+    ):
         exponents = torch.arange(len(rope.frequencies)).double() / len(rope.frequencies)
 
         def turning(kind: str, table: Tensor, **fitted: float) -> ModelFault:
@@ -75,6 +77,16 @@ def slight_faults(case: Case) -> Iterator[ModelFault | Fitted]:
         yield Fitted(with_epsilon, Setting(own, (own * 10, own * 1e3)), 0.05)
     if model.shape.attending and not case.reference.weights.claim.kv:  # one that is declared is no fault
         yield _stored("FP8 e4m3", None, False)
+
+
+def switch_faults(case: Case) -> Iterator[ModelFault]:
+    """The ways to get a sequence wrong that is so long that RoPE switches its frequencies."""
+    shape, rope = case.models[0].shape, rope_of(case.models[0])
+    if shape.switch and rope and shape.is_switched(len(case.request.ids) + len(case.live.tokens or ()) - 1):
+        unswitched = Alteration(angles=lambda positions: positions[..., None] * rope.frequencies)
+        yield ModelFault("rope_theta", state("rope_theta.unswitched", length=shape.switch.length), unswitched)
+    if shape.switch and case.recomputes:
+        yield ModelFault("rope_theta", state("rope_theta.old_keys", length=shape.switch.length), Alteration(), True)
 
 
 def gross_faults(case: Case) -> Iterator[ModelFault]:

@@ -15,12 +15,20 @@ from torch import Tensor
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.causes.fit import differs, fitted, minimise
-from driftmatrix.explain.causes.model_faults import Fitted, ModelFault, gross_faults, slight_faults, window
+from driftmatrix.explain.causes.model_faults import (
+    Fitted,
+    ModelFault,
+    gross_faults,
+    slight_faults,
+    switch_faults,
+    window,
+)
 from driftmatrix.explain.causes.other_floor import other_rounding
 from driftmatrix.explain.causes.trying import wrong_span
 from driftmatrix.judge.bounds import BOUNDS, ENOUGH, PROJECTION
 from driftmatrix.judge.judgement import has_heads, step_errors
 from driftmatrix.judge.logits import counted_columns
+from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.kv.cache import mapped
 from driftmatrix.models.alteration import Altered
 from driftmatrix.models.model import Model
@@ -51,9 +59,11 @@ class Projection:
         if live.logits is not None:
             best = oracle[:, : self.case.yardstick.vocab].topk(min(_LEADING, oracle.shape[1])).indices
             return [(step, ids, live.logits[step, ids].double()) for step, ids in enumerate(best)]
+        processing = self.case.yardstick.processing
+        raw = processing.undone(live.top or (), oracle) if processing else live.top or ()
         kept = (
             {token: value for token, value in top.items() if counted[token]}
-            for top, counted in zip(live.top or (), counted_columns(oracle), strict=False)
+            for top, counted in zip(raw, counted_columns(oracle), strict=False)
         )
         return [
             (step, torch.tensor(list(top)), torch.tensor(list(top.values()), dtype=torch.float64))
@@ -126,13 +136,25 @@ class Projection:
                 return steps.ratios()[0].ratio
         return None
 
+    def spares_the_prefill(self, fault: ModelFault, fall: float) -> bool:
+        """Whether the same fault in the prefill too fits clearly worse, or is no change to the prefill at all."""
+        everywhere = replace(fault, decoder_only=False)
+        first = self.logits(everywhere, self.case.models[0], self.case.yardstick.oracle)[0]
+        untouched = torch.allclose(first, self._healthy(self.case.yardstick.oracle)[0], atol=1e-4)
+        return untouched or PROJECTION.again * self.fall(everywhere) <= fall
+
     def faults(self, gross: bool) -> Iterator[ModelFault]:
         """The faults to try, each with its number fitted.
 
         If the prompt's cache is seen to be right, only the decoder's.
         """
-        for fault in chain(slight_faults(self.case), gross_faults(self.case) if gross else ()):
-            if self.case.judgement.slots and not (isinstance(fault, ModelFault) and fault.decoder_only):
+        case, prompt = self.case, len(self.case.request.ids)
+        prefill_is_right = case.judgement.slots and onset_in_decoding(case.judgement, prompt) is not None
+        # A pass from the prompt's cache keeps keys that such a model must compute again.
+        recomputes = case.reference.weights.shape.recomputes(prompt, len(self.live.tokens or ()))
+        yield from switch_faults(case)
+        for fault in chain(slight_faults(case), gross_faults(case) if gross else ()):
+            if recomputes if isinstance(fault, ModelFault) and fault.decoder_only else prefill_is_right:
                 continue
             if isinstance(fault, ModelFault):
                 yield fault
@@ -189,7 +211,8 @@ def project(case: Case, others: Iterable[Case]) -> Diagnosis | None:
     falls = sorted((pair for pair in falls if pair[0] >= PROJECTION.fall), key=lambda pair: -pair[0])
     for fall, fault in falls[:3]:
         if (ratio := left(fault, fall)) is not None and (drifts or _shows_again(fault, others)):
-            said = {"ratio": ratio, "other_positions": (), "part": None, "decoder_only": fault.decoder_only}
+            only = fault.decoder_only and projection.spares_the_prefill(fault, fall)
+            said = {"ratio": ratio, "other_positions": (), "part": None, "in_output": only, "decoder_only": only}
             detail = state("fitted", name=fault.cause, fit=fault.found, **said, fall=fall)
             rivals = (other.cause for size, other in falls if size > fall / 1.1 and other.cause != fault.cause)
             return Diagnosis(fault.cause, detail, tuple(dict.fromkeys(rivals)))

@@ -26,7 +26,7 @@ def in_output(case: Case) -> Fit | None:
         return _in_logprobs(case)
     if case.request.sampler:
         return None
-    skipped = first_not_greedy(live.tokens, live.logits, live.top)
+    skipped = first_not_greedy(live)
     penalty = _in_choices(case, proven=skipped is not None)
     # With logprobs at the floor the model is right, so what is left is the choice.
     if not penalty and steps and (heat := fitted_temperature(case)):

@@ -196,7 +196,8 @@ def _in_output(case: Case) -> dict[str, Fit]:
             model, healthy = sides[side]
             assert healthy.kv and healthy.logits is not None
             states = {**states_of(healthy.kv), **{name: faulty(side)[name] for name in chosen}}
-            scored = score(model, Prefilled(with_states(healthy.kv, states), healthy.logits[0]), tokens).logits
+            start = Prefilled(with_states(healthy.kv, states), healthy.logits[0])
+            scored = score(model, case.request.ids, start, tokens).logits
             assert scored is not None
             return scored
 

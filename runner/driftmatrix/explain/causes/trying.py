@@ -51,7 +51,8 @@ def rerun(case: Case, alteration: Alteration) -> Left | None:
 
     def logits(model: Model) -> Tensor:
         altered = Altered(model, alteration)
-        trace = score(altered, prefill(altered, case.request.ids, case.reference.scratch), case.live.tokens or ())
+        ids = case.request.ids
+        trace = score(altered, ids, prefill(altered, ids, case.reference.scratch), case.live.tokens or ())
         assert trace.logits is not None
         return trace.logits
 

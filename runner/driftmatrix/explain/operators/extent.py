@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from driftmatrix.explain.operators.readings import Readings
-from driftmatrix.judge.bounds import MODULE_TOKEN
+from driftmatrix.judge.bounds import MODULE_TOKEN, SUDDEN
 from driftmatrix.judge.ratio import rms
 from driftmatrix.judge.slots import HUGE
 from driftmatrix.models.sites import Site
@@ -12,6 +12,8 @@ from driftmatrix.statement import Statement, state
 
 _MOST = 0.9
 """The share of a phase's tokens at which the error counts as being at all of them."""
+_EDGE = 8
+"""The tokens at the end of a phase that are compared with the first wrong ones."""
 _STANDS_OUT = 3.0
 """How many times the error of any head or channel that is left out, those that are named must have."""
 
@@ -45,7 +47,12 @@ def extent(readings: Readings, site: Site) -> Statement:
         for phase in reading.phases
         if wrong[phase].float().mean() >= _MOST
     ]
-    others = any(phase.sum() > 2 and not wrong[phase].any() for phase in reading.phases)
+    # A phase is shown to be right only if its last tokens are far better than the first wrong ones.
+    least = reading.ratios[wrong][:_EDGE].median() / SUDDEN
+    others = any(
+        phase.sum() > 2 and not wrong[phase].any() and reading.ratios[phase][-_EDGE:].median() < least
+        for phase in reading.phases
+    )
     everywhere = len(phases) + others == len(reading.phases) and bool(phases)
     return state(
         "extent",

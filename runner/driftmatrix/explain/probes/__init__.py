@@ -11,7 +11,7 @@ from driftmatrix.explain.probes.plugin import plugin_probe
 from driftmatrix.explain.stages import Explanation, differs, explain
 from driftmatrix.plan.names import PROBES, RERUNS
 from driftmatrix.plan.plugins import plugins
-from driftmatrix.records.provenance import scrubbed
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import state
 
 

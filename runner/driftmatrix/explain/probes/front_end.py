@@ -10,8 +10,8 @@ from driftmatrix.explain.probes.answer import Answer, Table
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.prompts.chats import as_chat, rendered
-from driftmatrix.records.provenance import scrubbed
 from driftmatrix.reference.judging import judge_against
+from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
 from driftmatrix.verdict import Verdict
@@ -32,7 +32,7 @@ def probe(case: Case) -> Answer:
     route, tokenizer = case.route_that_can("front"), case.reference.tokenizer
     if not tokenizer.spelling:
         raise DoesNotApplyError(state("front_end.no_tokenizer"))
-    request = replace(case.request, output=min(_STEPS, case.request.output), stop=frozenset(), sampler=None, shares=0)
+    request = replace(case.request, output=min(_STEPS, case.request.output), stop=frozenset(), declared=None, shares=0)
     text = (
         request.messages[-1][1] if request.messages else tokenizer.decode(request.ids, special=False).rstrip("\ufffd")
     )

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from driftmatrix.errors import RouteError
-from driftmatrix.routes.answer import NO_LOGPROB
+from driftmatrix.routes.answer import NO_LOGPROB, Listed
 
 T = TypeVar("T")
 
@@ -47,24 +47,24 @@ def id_list(reply: object, path: str) -> tuple[int, ...] | None:
     return None if ids is None else tuple(ids)
 
 
-def logprobs_by_id(
-    candidates: Iterable[tuple[int, object]], chosen: tuple[int, object] | None = None
-) -> dict[int, float]:
-    """One step's logprobs in nats, without placeholders.
-
-    NaN stays, since it is evidence. So does minus infinity for the `chosen` token, which no greedy choice can have.
-    """
+def logprobs_by_id(candidates: Iterable[tuple[int, object]]) -> dict[int, float]:
+    """One step's logprobs in nats, without placeholders. NaN stays, since it is evidence."""
     step = {}
-    for token, logprob in [*candidates, *([chosen] if chosen else [])]:
+    for token, logprob in candidates:
         if logprob is None:
             continue
         if isinstance(logprob, bool) or not isinstance(logprob, int | float) or logprob > 1:
             raise malformed("a logprob is not a number at or below zero")
         if not logprob <= NO_LOGPROB:
             step[token] = float(logprob)
-        elif chosen and token == chosen[0]:
-            step.setdefault(token, -math.inf)
     return step
+
+
+def with_chosen(step: Mapping[int, float], token: int, logprob: object) -> Listed:
+    """`step` with the chosen token's logprob. For that token, null and minus infinity are evidence too."""
+    return (
+        {**step, token: None} if logprob is None else {token: -math.inf, **step, **logprobs_by_id([(token, logprob)])}
+    )
 
 
 def spelt_id(token: object) -> int | None:
@@ -77,9 +77,11 @@ def scored_token(entry: object) -> tuple[int, object]:
     return required(entry, "id", int), dig(entry, "logprob")
 
 
-def listed_logprobs(entry: object) -> dict[int, float]:
+def listed_logprobs(entry: object) -> Listed:
     """One step's logprobs by id, from an entry of the form `{id, logprob, top_logprobs: [{id, logprob}]}`."""
-    return logprobs_by_id(map(scored_token, optional(entry, "top_logprobs", list) or []), scored_token(entry))
+    return with_chosen(
+        logprobs_by_id(map(scored_token, optional(entry, "top_logprobs", list) or [])), *scored_token(entry)
+    )
 
 
 def pick(reply: object, **paths: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ place and computes one token, as a decode step does. A call that computed more i
 from collections.abc import Sequence
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.answer import Listed
 from driftmatrix.routes.http.client import Budget, Client, Unusable
 from driftmatrix.routes.http.fields import (
     dig,
@@ -60,7 +61,7 @@ class SlotDecode:
         self.client, self.ask, self.slot, self.budget = client, ask, slot, budget
         self.logprobs = client.endpoint.logprobs
         self.tokens: list[int] = []
-        self.top: list[dict[int, float] | None] = []  # None: the server gave no entry.
+        self.top: list[Listed | None] = []  # None: the server gave no entry.
         self.text = bytearray()
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
@@ -123,7 +124,7 @@ class SlotDecode:
             self.top.append(step)
             self.text += piece
 
-    def _whole_top(self) -> tuple[dict[int, float], ...] | None:
+    def _whole_top(self) -> tuple[Listed, ...] | None:
         """Ask again for each missing entry, last first, so that the KV before it is still what the decode wrote.
 
         An entry stays empty unless it came from that KV and, if greedy, ranks the decoded token first.
@@ -167,7 +168,7 @@ class SlotDecode:
         return answer
 
 
-def align(tokens: Sequence[int], entries: Sequence[object]) -> list[dict[int, float] | None]:
+def align(tokens: Sequence[int], entries: Sequence[object]) -> list[Listed | None]:
     """Each token's logprobs, from entries that skip some tokens.
 
     A byte token can both continue and end a character, so an entry is placed only where matching from the left and
@@ -177,7 +178,7 @@ def align(tokens: Sequence[int], entries: Sequence[object]) -> list[dict[int, fl
     places = range(len(tokens))
     leftmost = _match(ids, tokens, places)
     rightmost = _match(ids[::-1], tokens, places[::-1])[::-1]
-    top: list[dict[int, float] | None] = [None] * len(tokens)
+    top: list[Listed | None] = [None] * len(tokens)
     for entry, left, right in zip(entries, leftmost, rightmost, strict=True):
         if left == right:  # A token accepted from a draft model has no list, and a made-up logprob of 0.
             top[left] = listed_logprobs(entry) if dig(entry, "top_logprobs") else {}

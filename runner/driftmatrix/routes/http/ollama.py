@@ -1,6 +1,9 @@
 """Ollama's own API. It takes text, lists each token by its bytes, and neither avoids nor reports its prefix cache."""
 
-from driftmatrix.routes.http.client import Body, Budget
+import re
+
+from driftmatrix.routes.http.breakdown import REPEATS
+from driftmatrix.routes.http.client import Body, Budget, Unusable
 from driftmatrix.routes.http.fields import dig, optional, pick, required
 from driftmatrix.routes.http.recovery import with_ids
 from driftmatrix.routes.http.reply import Ask, Form, Reply, checked
@@ -8,6 +11,7 @@ from driftmatrix.routes.http.server import Server
 from driftmatrix.routes.http.standard import Style
 
 _MOST_LOGPROBS = 20
+_LOOP = re.compile(r"(.{1,40})\1{20}$", re.DOTALL)
 
 
 class Ollama(Server):
@@ -18,6 +22,8 @@ class Ollama(Server):
 
     def generate(self, ask: Ask, budget: Budget) -> Reply:
         answer = self._answer(ask, "text", budget)
+        if dig(answer, "done") is False and _LOOP.search(str(dig(answer, "response"))[-1000:]):
+            raise Unusable(REPEATS)  # some versions only leave the reply unfinished
         return checked(ask, _read(answer, ask), ended=dig(answer, "done_reason") == "stop")
 
     def _through_front(self, ask: Ask, form: Form, budget: Budget) -> Reply:

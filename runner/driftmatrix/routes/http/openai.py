@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.answer import Listed
+from driftmatrix.routes.http.breakdown import breakdown
 from driftmatrix.routes.http.client import Body, Budget, Dropped, Refused, Unusable
 from driftmatrix.routes.http.fields import (
     dig,
@@ -13,6 +15,7 @@ from driftmatrix.routes.http.fields import (
     pick,
     required,
     spelt_id,
+    with_chosen,
 )
 from driftmatrix.routes.http.reply import Ask, Reply, checked, inconsistent
 from driftmatrix.routes.http.server import Server
@@ -58,6 +61,8 @@ class OpenAI(Server):
             except (Unusable, Dropped) as refusal:
                 if isinstance(refusal, Refused):
                     raise
+                if breakdown(refusal, ask):  # it took the request, and its model failed
+                    return style
                 refusals.append(refusal)
             else:
                 return style
@@ -120,7 +125,7 @@ def _scored_ids(choice: object) -> tuple[int, ...] | None:
     return ids if ids and len(ids) == len(found) else None
 
 
-def _top(choice: object, tokens: tuple[int, ...]) -> tuple[dict[int, float], ...] | None:
+def _top(choice: object, tokens: tuple[int, ...]) -> tuple[Listed, ...] | None:
     """Each step's logprobs by id. Where candidates are keyed by text, only the chosen token's is kept."""
     if entries := optional(choice, "logprobs.content", list):
         return tuple(map(listed_logprobs, entries)) if _scored_ids(choice) else None
@@ -134,5 +139,5 @@ def _top(choice: object, tokens: tuple[int, ...]) -> tuple[dict[int, float], ...
     for index, token in enumerate(tokens):
         spelt = [(spelt_id(name), value) for name, value in (optional(tops, str(index), dict) or {}).items()]
         pairs = [(other, value) for other, value in spelt if other is not None]
-        steps.append(logprobs_by_id(pairs, (token, chosen[index])))
+        steps.append(with_chosen(logprobs_by_id(pairs), token, chosen[index]))
     return tuple(steps)

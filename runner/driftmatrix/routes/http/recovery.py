@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from driftmatrix.routes.http.fields import dig, id_list, logprobs_by_id, optional, spelt_id
+from driftmatrix.routes.http.fields import dig, id_list, logprobs_by_id, optional, spelt_id, with_chosen
 from driftmatrix.routes.http.reply import Ask, Reply, Speller
 
 _ANY = 2
@@ -29,17 +29,19 @@ def with_ids(reply: Reply, entries: Sequence[object], ask: Ask, ended: bool) -> 
     if len(found) != 1:
         return replace(reply, ambiguous=True)
     tokens = found[0]
-    for top, token, stated, entry in zip(tops, tokens, own, entries, strict=True):
-        top |= logprobs_by_id((), (token, dig(entry, "logprob"))) if token == stated else {}
+    listed = [
+        with_chosen(top, token, dig(entry, "logprob")) if token == stated else top
+        for top, token, stated, entry in zip(tops, tokens, own, entries, strict=True)
+    ]
     if ended and len(tokens) < ask.count and ask.eos_ids.isdisjoint(tokens[-1:]):  # the end token is not listed
         if len(ask.eos_ids) != 1 or reply.returned not in (len(tokens), len(tokens) + 1):
             return replace(reply, ambiguous=True)
         assumed = min(unsure, default=len(tokens))  # the server may have end tokens of its own
         return replace(
-            reply, tokens=(*tokens, *ask.eos_ids), top=(*tops, {}), returned=len(tokens) + 1, assumed=assumed
+            reply, tokens=(*tokens, *ask.eos_ids), top=(*listed, {}), returned=len(tokens) + 1, assumed=assumed
         )
     return (
-        replace(reply, tokens=tokens, top=tuple(tops), assumed=min(unsure, default=None))
+        replace(reply, tokens=tokens, top=tuple(listed), assumed=min(unsure, default=None))
         if len(tokens) == reply.returned
         else replace(reply, ambiguous=True)
     )

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.answer import Listed
 from driftmatrix.sampler import Sampler
+from driftmatrix.statement import Statement
 
 Form = Literal["ids", "text", "chat"]
 """How a prompt is sent."""
@@ -57,14 +59,14 @@ class Ask:
 class Reply:
     """`tokens` is None where the server gave text alone. `text` leaves out special tokens.
 
-    `top` holds one entry a token: raw logprobs in nats by id. An entry is empty where nothing trustworthy came
+    `top` holds one entry a token: logprobs in nats by id. An entry is empty where nothing trustworthy came
     back for that token. `prompt_tokens` and `prompt_ids` are what the server says it saw, which may not be what
     was sent.
     """
 
     tokens: tuple[int, ...] | None
     text: str
-    top: tuple[dict[int, float], ...] | None
+    top: tuple[Listed, ...] | None
     returned: int
     prompt_tokens: int | None = None
     prompt_ids: tuple[int, ...] | None = None
@@ -75,6 +77,8 @@ class Reply:
     """The server listed its tokens, but not so that their ids are certain."""
     assumed: int | None = None
     """The first step whose id is the likely one and not the only one. No drift may rest on it, or on later steps."""
+    aborted: Statement | None = None
+    """Why the server gave up on the whole request. The reply is then that to the longest one which it finished."""
 
 
 def inconsistent(fault: str) -> RouteError:

@@ -8,13 +8,14 @@ from typing import Literal
 
 from driftmatrix.errors import RouteError
 from driftmatrix.prompts.chats import as_chat
-from driftmatrix.records.provenance import scrubbed
 from driftmatrix.records.types import Provenance, Record
+from driftmatrix.routes.answer import without_nulls
 from driftmatrix.routes.http import DIALECTS, Ask, Endpoint, Reply, Server, connect
 from driftmatrix.routes.http.recall import same_answer
 from driftmatrix.routes.http.reply import Form
 from driftmatrix.routes.http.standard import Style
 from driftmatrix.routes.route import Ability, Answer, Answers, Route
+from driftmatrix.secret import scrubbed, unsealed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import KNOWN_BY, Request, Trace
 from driftmatrix.verdict import VERDICTS
@@ -101,7 +102,8 @@ class ServerRoute(Route):
     def _connect(self) -> Iterator[Server]:
         given, tokenizer = self.cell.server, self.session.tokenizer
         assert given.name and given.url
-        endpoint = Endpoint(given.url, given.model, given.api_key_env, given.timeout, given.retries, given.logprobs)
+        url, model = unsealed((given.url, given.model))
+        endpoint = Endpoint(url, model, given.api_key_env, given.timeout, given.retries, given.logprobs)
         with closing(connect(given.name, endpoint)) as server:
             if given.url not in self._styles:
                 ids = tuple(tokenizer.encode(_GREETING)) if tokenizer.size else (3, 4)
@@ -151,9 +153,12 @@ class ServerRoute(Route):
 
 
 def as_trace(reply: Reply, cold: bool = False) -> Trace:
+    top, unscored = without_nulls(reply.top)
     return Trace(
         reply.tokens,
-        top=reply.top,
+        top=top,
+        unscored=unscored,
+        aborted=reply.aborted,
         text=reply.text,
         prompt_ids=reply.prompt_ids,
         served={"retries": reply.retries, "prompt_tokens": reply.prompt_tokens, "cached_tokens": reply.cached_tokens},

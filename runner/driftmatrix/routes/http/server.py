@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.http.breakdown import up_to_a_breakdown
 from driftmatrix.routes.http.client import Body, Budget, Client, Dropped, Endpoint, TimedOut, Unusable
 from driftmatrix.routes.http.fields import base_name, dig, optional, required
 from driftmatrix.routes.http.key import redact
@@ -104,7 +105,7 @@ class Server(ABC):
 
     def complete(self, ask: Ask) -> Reply:
         started, budget = time.perf_counter(), self.client.budget()
-        reply = self._without_key(lambda: self.generate(ask, budget))
+        reply = self._without_key(lambda: up_to_a_breakdown(lambda one: self.generate(one, budget), ask))
         seconds = time.perf_counter() - started
         return replace(reply, text=self._redact(reply.text), retries=budget.retries, seconds=seconds)
 

@@ -4,7 +4,7 @@ import secrets
 
 from driftmatrix.errors import RouteError
 from driftmatrix.routes.http.client import Body, Budget
-from driftmatrix.routes.http.fields import dig, id_list, logprobs_by_id, optional, pick, required
+from driftmatrix.routes.http.fields import dig, id_list, logprobs_by_id, optional, pick, required, with_chosen
 from driftmatrix.routes.http.reply import Ask, Reply, checked, inconsistent
 from driftmatrix.routes.http.server import Server
 
@@ -84,7 +84,7 @@ def read_reply(answer: object, ask: Ask) -> Reply:
         if len(tops) != len(chosen):
             raise inconsistent(f"it has top logprobs for {len(tops)} of {len(chosen)} tokens")
         top = tuple(
-            logprobs_by_id(map(_scored, optional(tops, str(index), list) or []), _scored(own))
+            with_chosen(logprobs_by_id(map(_scored, optional(tops, str(index), list) or [])), *_scored(own))
             for index, own in enumerate(chosen)
         )
     return Reply(

@@ -11,6 +11,8 @@ from driftmatrix.routes.http.reply import Ask, Form, Reply, inconsistent
 
 MOST_STANDARD_LOGPROBS = 5
 _MOST_LISTED = 10  # mlx_lm.server refuses more than 11
+_ALL = 0.9999999
+"""A top-p that cuts nothing. TGI refuses 1, and without one, other servers take a default of their own."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class Style:
         body: dict[str, object] = {
             "model": model,
             "max_tokens": ask.count,
-            **{name: value for name, value in ask.sampling(0).items() if name != "top_k" or value},
+            "temperature": 0,
             "stream": False,
         }
+        if sampler := ask.sampler:
+            body |= {"temperature": sampler.temperature, "top_p": min(sampler.top_p, _ALL)}
+            body |= {"top_k": sampler.top_k} if sampler.top_k else {}
         if self.form == "chat":
             body["messages"] = ask.chat
         else:
@@ -39,7 +44,8 @@ class Style:
         if logprobs and self.logprobs == "count":
             body["logprobs"] = min(logprobs, MOST_STANDARD_LOGPROBS)
         elif logprobs and self.logprobs == "flag":
-            body |= {"logprobs": True, "top_logprobs": min(logprobs, _MOST_LISTED)}
+            most = MOST_STANDARD_LOGPROBS if self.form == "chat" else _MOST_LISTED  # TGI refuses more in a chat
+            body |= {"logprobs": True, "top_logprobs": min(logprobs, most)}
         return body
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from driftmatrix.kv.lanes import Lanes, read_back
 from driftmatrix.models.model import Model
 from driftmatrix.records.types import Readback
 from driftmatrix.reference.scoring import last_logits
+from driftmatrix.reference.stepwise import Stepwise
 from driftmatrix.trace import Prefilled, Request, Trace
 
 
@@ -111,12 +112,22 @@ class Decoder:
     def _retire(self, running: list[_Running]) -> Iterator[tuple[Request, Trace]]:
         for state in list(running):
             finished = state.admission.request.finished(state.tokens)
-            if finished or len(state.tokens) == state.admission.cancel_after:
-                trace = self._trace(state) if finished else None
+            switches = not finished and self.model.shape.recomputes(state.length, 2)
+            if finished or switches or len(state.tokens) == state.admission.cancel_after:
+                trace = self._trace(state) if finished else self._past_the_switch(state) if switches else None
                 running[:] = [other for other in running if other is not state]
                 self.lanes.release(state.lane)
                 if trace:
                     yield state.admission.request, trace
+
+    def _past_the_switch(self, state: _Running) -> Trace:
+        """LongRoPE outdates all that the lane holds, so the request is prefilled again and ends outside the pool."""
+        request, start, alone = state.admission.request, self._trace(state), Stepwise(self.model)
+        longer = replace(request, ids=(*request.ids, *state.tokens), output=request.output - len(state.tokens))
+        rest = alone.decode(longer, alone.prefill(longer.ids), state.admission.forced[len(state.tokens) :])
+        assert start.logits is not None and rest.logits is not None
+        tokens, logits = (*state.tokens, *(rest.tokens or ())), torch.cat([start.logits, rest.logits])
+        return replace(start, tokens=tokens, logits=logits, decoded_kv=None, seconds=start.seconds + rest.seconds)
 
     def _trace(self, state: _Running) -> Trace:
         prompt, sent = len(state.admission.request.ids), state.admission.prefilled.kv

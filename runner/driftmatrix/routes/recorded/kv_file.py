@@ -41,11 +41,12 @@ class KvFileRoute(Route):
         return open_dump(self.path, weights.shape, model, declared, model_type)
 
     def requests(self) -> list[Request]:
+        self.session.check_prompt(str(self.cell.file), self.dump.ids)
         stop = self.session.tokenizer.eos_ids if self.cell.eos == "stop" else frozenset()
         return [Request(self.path.name, self.dump.ids, self.cell.output, stop)]
 
     def longest_prompt(self) -> tuple[int, str]:
-        return len(self.dump.ids), str(self.cell.file)
+        return len(self.requests()[0].ids), str(self.cell.file)
 
     def serve(self, requests: Sequence[Request]) -> Answers:
         kv = (

@@ -45,6 +45,7 @@ class RecordedRoute(Route):
         """A sampling setting that is not `stated` is the cell's."""
         if not prompt:
             raise RouteError("its prompt has no tokens.")
+        self.session.check_prompt(str(self.path) if name == self.path.name else f"{self.path}, {name}", prompt)
         limit = position_limit(self.session.weights.checkpoint)
         if limit and len(prompt) + steps - 1 > limit:
             raise RouteError(f"it has {len(prompt) + steps} tokens, and model={self.cell.model} has {limit} positions.")
@@ -54,4 +55,4 @@ class RecordedRoute(Route):
             if value is not None and (type(value) not in (int, float) or not least <= value <= most):
                 raise wrong(key, f"a number from {least:g} to {most:g}", value)
         sampler = sampler_of(settings["temperature"], int(settings["top_k"] or 0), settings["top_p"], unmodelled)
-        return Request(name, prompt, steps, sampler=sampler)
+        return Request(name, prompt, steps, declared=sampler)

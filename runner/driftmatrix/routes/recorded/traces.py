@@ -104,4 +104,5 @@ class TraceFileRoute(RecordedRoute):
             request = self.request(self.path.name, prompt, len(trace.tokens or ()), stated)
         except RouteError as error:
             raise InputError(f"{self.path}: {error}") from None
-        yield request, trace
+        unscored = file.metadata.get("null_logprob", "")
+        yield request, replace(trace, unscored=int(unscored)) if unscored.isdecimal() else trace

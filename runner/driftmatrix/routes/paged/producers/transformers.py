@@ -9,6 +9,7 @@ from torch import Tensor
 
 from driftmatrix.kv.cache import KV, with_states
 from driftmatrix.models.model import Model
+from driftmatrix.models.rope_switch import prompts_of
 from driftmatrix.models.weights import Weights
 from driftmatrix.plan.cell import Cell
 from driftmatrix.routes.paged.pieces import Piece, pieces
@@ -84,7 +85,8 @@ class TransformersProducer:
             kept = sorted(set(piece.ends.values())) or [0]
             # The last column is asked for as the reference does: a slice and an index reach different kernels.
             keep = 1 if kept == [piece.ids.shape[1] - 1] else torch.tensor(kept)
-            logits = self.model.forward(piece.ids, columns, piece.positions, columns.begin(piece), keep)
+            with prompts_of(list(map(len, prompts))):
+                logits = self.model.forward(piece.ids, columns, piece.positions, columns.begin(piece), keep)
             for row, column in piece.ends.items():
                 results[row] = Prefilled(columns.row(row), logits[row, kept.index(column)].clone())
         return [results[row] for row in range(len(prompts))]

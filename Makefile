@@ -4,13 +4,17 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint llama ollama test-llama test-engines test-gpu
+.PHONY: run test test-slow lint llama ollama test-llama test-engines test-gpu
 
 run: $(VENV)/.run
 	@$(BIN)/driftmatrix quick $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# Real models, a browser, exporters, and runs that are killed.
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'slow and not engines and not llama' $(ARGS)
 
 test-engines: llama ollama $(VENV)/.engines
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m 'engines or llama' $(ARGS)

@@ -1,27 +1,42 @@
-"""Runs cells inside the test's process, and the command line outside it."""
+"""Runs cells, and the command line, inside the test's process. `spawn` runs the command line as a user does."""
 
 import inspect
+import io
 import json
+import pickle
 import subprocess
 import sys
 import tempfile
-from functools import lru_cache
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from functools import cache, lru_cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+from hydra import compose, initialize_config_dir
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from driftmatrix.check.cell import check_cell
 from driftmatrix.check.record import run_cell, to_record
 from driftmatrix.checkpoint.locate import locate
-from driftmatrix.plan.cell import Cell
+from driftmatrix.cli.main import main
+from driftmatrix.cli.planning import config_values
+from driftmatrix.paths import bundled
+from driftmatrix.plan.build import build_plan
+from driftmatrix.plan.keys import KEYS, read_value
+from driftmatrix.plan.matrix import Matrix
+from driftmatrix.prompts.sources import load_prompts
 from driftmatrix.records import schemas
 from driftmatrix.routes import make_route
+from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.session import Session
+from driftmatrix.sweep.service import Service
+from driftmatrix.sweep.worker import Worker
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "driftmatrix"]
+_KEYS = {name.replace(".", "_"): name for name in KEYS}
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -30,10 +45,27 @@ def session(model):
     return Session.of(locate(model), Path(tempfile.mkdtemp(dir=_scratch.name)), 256)
 
 
+@cache
+def _defaults():
+    """Every key's value in the bundled config, as Hydra composes it."""
+    with initialize_config_dir(str(bundled("conf")), version_base="1.3"):
+        return config_values(lambda choices: compose("config", choices), ())
+
+
 def make_cell(model, **keys):
-    keys = {"input": 40, "output": 16, "requests": 2, "probes": (), **keys}
+    """The cell that planning makes of these keys, each spelt with `_` for `.`. A route drops those that it hides."""
+    keys = {"model": model, "input": 40, "output": 16, "requests": 2, "probes": (), "width": None, **keys}
+    files = {name: [keys.pop(name)] for name in ("file", "recorded") if name in keys}
     values = {f"engine.options.{name}": value for name, value in keys.pop("options", {}).items()}
-    return Cell.of(Cell(model).but(**{"prefill_precision": keys.get("precision", "bf16"), **keys}).values() | values)
+    values = {
+        name: read_value(name, value) for name, value in (values | {_KEYS[k]: v for k, v in keys.items()}).items()
+    }
+
+    def composed(groups):
+        return {**_defaults(), **dict(groups)}
+
+    (cell,) = build_plan(Matrix(set=values), {}, composed, lambda prompts: len(load_prompts(prompts)), files).cells
+    return cell
 
 
 def planned(cell):
@@ -76,7 +108,40 @@ def load(model, dtype=torch.float32, **config):
     return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **config).eval()
 
 
-def cli(*words, cwd=None, **options):
+class _Inline:
+    """Stands in for the worker process, whose start costs seconds because it imports torch."""
+
+    def __init__(self):
+        self._service = Service()
+
+    def call(self, method, *arguments, timeout):
+        return pickle.loads(pickle.dumps(getattr(self._service, method)(*arguments)))
+
+
+@contextmanager
+def inline_worker():
+    """Meanwhile a run's worker is this process, so no time limit or kill reaches it."""
+    worker, threads = _Inline(), torch.get_num_threads()
+    with (
+        patch.object(Worker, "shared", lambda _environment: worker),
+        patch.object(Worker, "dismiss", EngineProcess.stop),
+    ):
+        yield
+    torch.set_num_threads(threads)
+
+
+def cli(*words, cwd=None):
+    """The command's exit code and output."""
+    out, err = io.StringIO(), io.StringIO()
+    with inline_worker(), chdir(cwd or Path.cwd()), redirect_stdout(out), redirect_stderr(err):
+        try:
+            code = main(list(map(str, words)))
+        except SystemExit as end:  # from argparse
+            code = end.code
+    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
+
+
+def spawn(*words, cwd=None, **options):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, encoding="utf-8", cwd=cwd, **options)
 
 

@@ -2,11 +2,13 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run two at a time, and tiny models gain nothing from more
 
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
 
 from tests.any_model import save_any
+from tests.cells import inline_worker
 from tests.tiny import save_tiny
 
 
@@ -28,3 +30,10 @@ def tiny(tmp_path_factory):
 def any_model(tmp_path_factory):
     """`any_model(model_type)` is the folder of a tiny checkpoint of any type. Tests must not change it."""
     return cache(lambda model_type: save_any(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture(autouse=True)
+def _worker(request):
+    """Only a slow test starts a worker process."""
+    with nullcontext() if request.node.get_closest_marker("slow") else inline_worker():
+        yield

@@ -13,6 +13,7 @@ def test_the_public_names_exist_and_are_documented():
     assert all(getattr(driftmatrix, name) and f"`{name}" in manual for name in driftmatrix.__all__)
 
 
+@pytest.mark.slow
 def test_a_matrix_runs_from_python_and_loads_again(tiny, tmp_path):
     audit = driftmatrix.run_matrix(None, [f"model={tiny()}", "input=20", "width=20,8", "probes=[]"], out=tmp_path)
     assert (audit.exit_code, sorted(row.cell["width"] for row in audit.rows)) == (0, [8, 20])

@@ -11,8 +11,10 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import torch
 
-from tests.cells import ROOT, cli, live_rows, load, plain_pass
+from tests.cells import ROOT, live_rows, load, plain_pass, spawn
 from tests.fakes import listening
+
+pytestmark = pytest.mark.slow
 
 FAULTY = """
 from acme_audit.runtime import Engine as Healthy
@@ -49,7 +51,7 @@ def installed(tmp_path_factory):
 
 def test_a_plugins_route_probe_and_cause_are_used_and_its_cause_must_be_confirmed(tiny, installed, tmp_path):
     words = [f"model={tiny()}", "engine=acme", "engine.options.fault=none,sign,bias", "probes=[fp16_range]", "input=20"]
-    done = cli("-m", *words, "output=4", "requests=1", f"out={tmp_path}", env=installed)
+    done = spawn("-m", *words, "output=4", "requests=1", f"out={tmp_path}", env=installed)
     rows = {row["cell"]["engine.options.fault"]: row for row in live_rows(tmp_path)}
     found = {fault: (row["verdict"], row["cause"]) for fault, row in rows.items()}
     assert found == {"none": ("noise", None), "sign": ("drift", "negated_v"), "bias": ("drift", "unexplained")}, (
@@ -78,6 +80,6 @@ def test_a_plugins_dialect_reaches_its_server(tiny, installed, tmp_path):
 
     with listening(Acme) as url:
         words = ["-m", f"model={tiny()}", "server=acme", f"server.url={url}", "input=20", "output=16", "requests=1"]
-        done = cli(*words, f"out={tmp_path}", env=installed)
-        assert cli(*words, f"out={tmp_path / 'without'}").returncode == 2
+        done = spawn(*words, f"out={tmp_path}", env=installed)
+        assert spawn(*words, f"out={tmp_path / 'without'}").returncode == 2
     assert (done.returncode, live_rows(tmp_path)[0]["evidence"]) == (0, ["top_logprobs"]), done.stdout + done.stderr

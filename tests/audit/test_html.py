@@ -8,6 +8,8 @@ from tests.audit.browser import find_chromium, shown_cells
 from tests.audit.builder import audit_of, cell, hostile, mixed, output, record, request
 from tests.explain.operators.hooked import judged, noisy, only, reweigh, run
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(find_chromium() is None, reason="no chromium on PATH")
 
 

@@ -10,6 +10,8 @@ from tests.audit.browser import find_chromium, shown_cells
 from tests.audit.builder import audit_of, cell, mixed, ratio, record, request
 from tests.cells import cli, live_rows
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(find_chromium() is None, reason="no chromium on PATH")
 
 

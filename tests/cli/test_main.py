@@ -12,7 +12,7 @@ import torch
 from driftmatrix import InputError, load_audit
 from driftmatrix.check.preflight import preflight
 from driftmatrix.cli.main import main
-from tests.cells import COMMAND, ROOT, audit, cli, live_rows, make_cell
+from tests.cells import COMMAND, ROOT, audit, cli, live_rows, make_cell, spawn
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,7 @@ def test_plan_spells_out_escapes(tiny, tmp_path, capsys):
     assert ("\x1b" in printed, "a\\u001b[2J" in printed) == (False, True)
 
 
+@pytest.mark.slow
 def test_what_plan_accepts_a_run_accepts_and_a_reader_that_leaves_costs_nothing(tiny, tmp_path):
     (tmp_path / "p.txt").write_text("one\ntwo\nthree\nfour\n")
     words = ["-m", f"model={tiny()}", "width=null,64", "input=null", "prompts=p.txt", "reference.attention=null,eager"]
@@ -189,6 +190,7 @@ def test_hydras_own_flags_work(capsys):
 
 
 @pytest.mark.parametrize("command", ["--help", "plan", "check-model", "audit"])
+@pytest.mark.slow
 def test_the_light_commands_import_no_torch(run, command):
     words = {"check-model": ["smollm2"], "audit": [str(run[0] / "결과 폴더")]}.get(command, [])
     code = (
@@ -198,6 +200,7 @@ def test_the_light_commands_import_no_torch(run, command):
     subprocess.run([sys.executable, "-c", code, command, *words], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_its_configs_and_runs_from_any_folder(tiny, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -207,7 +210,7 @@ def test_a_wheel_holds_its_configs_and_runs_from_any_folder(tiny, tmp_path):
     where = "from driftmatrix.paths import bundled; print(bundled('conf'))"
     assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", where], env=environment, text=True)
     shutil.copytree(tiny(), tmp_path / "model")
-    done = cli("bringup", f"model={tmp_path / 'model'}", cwd=tmp_path, env=environment)
+    done = spawn("bringup", f"model={tmp_path / 'model'}", cwd=tmp_path, env=environment)
     assert (done.returncode, "36/36" in done.stdout) == (0, True), done.stderr
     (record, *_) = tmp_path.glob("outputs/bringup-*/records/*.json")
     assert json.loads(record.read_text())["cell"]["model"] == "~/model"

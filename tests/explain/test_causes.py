@@ -290,6 +290,7 @@ def test_learned_positions_are_fitted_too(tiny, tmp_path):
     assert "token 0 has position 5" in bench.audited(bench.kv(position_ids=torch.arange(TOKENS)[None] + 5))["finding"]
 
 
+@pytest.mark.slow
 def test_on_smollm2_subtle_faults_are_named_and_flat_noise_is_no_foreign_block(tmp_path):
     def to_bf16(module):
         module.model.rotary_emb.inv_freq = module.model.rotary_emb.inv_freq.bfloat16().float()

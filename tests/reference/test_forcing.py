@@ -96,6 +96,7 @@ def test_stock_transformers_is_still_exact_in_a_large_cell(tiny, tmp_path, monke
 
 
 @needs_shortcut
+@pytest.mark.slow
 def test_on_smollm2_the_shortcut_and_the_forced_pass_have_the_bits_of_stock_generate(tmp_path, monkeypatch, steps):
     calls, shortcut = [], linear.shortcut
     monkeypatch.setattr(linear, "shortcut", lambda *given: calls.append(1) or shortcut(*given))

@@ -13,13 +13,13 @@ from driftmatrix.models.continuation import READS
 from driftmatrix.models.loading import Loader
 from driftmatrix.models.parts import CheckpointParts
 from driftmatrix.models.quantized.emulation import Quantization, WeightGrid
-from driftmatrix.models.streaming import at_hand
+from driftmatrix.models.streaming import at_hand, is_streamed
 from driftmatrix.reference import reference
 from driftmatrix.reference.forcing import ForcedPass, forced_together
 from driftmatrix.reference.scoring import run_pass
 from tests.cells import ROOT, audit, load, make_cell, session
 from tests.reference.test_forcing import by_name, log_of
-from tests.stock import load_any
+from tests.stock import PROMPT, load_any, save_trace
 from tests.tiny_gguf import tiny_gguf
 
 QUANTIZED = ROOT / "tests/quantized/checkpoints"
@@ -41,23 +41,40 @@ def nothing_reused():
     session.cache_clear()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp32", "head_fp32"])
+def assert_streams_as(model, ids, expected):
+    """The streamed oracle gives the logits `expected`, which come from elsewhere."""
+    oracle = session(model).reference(make_cell(model, reference_stream=True)).oracle_model()
+    assert any(map(is_streamed, oracle.module.parameters()))
+    torch.testing.assert_close(run_pass(oracle, ids, keep=len(ids))[0], expected, atol=1e-4, rtol=0)
+
+
+def stock_logits(module):
+    with torch.no_grad():
+        return module(input_ids=torch.tensor([PROMPT]), use_cache=False).logits[0]
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "mixtral"])
-def test_the_ratios_are_those_of_the_whole_model(tiny, tmp_path, family, precision):
-    model = tiny(family, shard="100KB")
-    both(model, precision=precision, **log_of(tmp_path / "log.jsonl", model, load(model), 16, 2))
+def test_a_streamed_model_has_stock_transformers_logits_and_the_ratios_of_the_whole_model(tiny, tmp_path, family):
+    module = load(model := tiny(family, shard="100KB"))
+    assert_streams_as(model, PROMPT, stock_logits(module))
+    log = log_of(tmp_path / "log.jsonl", model, module, 16, 1)
+    for precision in ("bf16", "fp32", "head_fp32"):
+        assert both(model, precision=precision, **log)["verdict"] == "noise"
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "gemma3", "gemma4", "gpt_oss", "zamba2"])
 def test_also_for_hybrids_experts_and_wrappers(any_model, tmp_path, family):
-    model = any_model(family)
-    both(model, **log_of(tmp_path / "log.jsonl", model, load_any(model, torch.float32), 16, 2))
+    module = load_any(model := any_model(family), torch.float32)
+    assert_streams_as(model, PROMPT, stock_logits(module))
+    assert both(model, **log_of(tmp_path / "log.jsonl", model, module, 8, 1))["verdict"] == "noise"
 
 
 @pytest.mark.parametrize("scheme", ["awq", "gptq-act-order", "ct-w4a16-asym", "fp8-block", "ct-mxfp4"])
 def test_also_for_quantized_weights(tmp_path, scheme):
-    source = str(QUANTIZED / "source")
-    both(str(QUANTIZED / scheme), **log_of(tmp_path / "log.jsonl", source, load(source), 16, 2))
+    made = load_file(QUANTIZED / scheme / "expected.safetensors")
+    ids, logits = made["input_ids"].flatten().tolist(), made["logits"].reshape(-1, made["logits"].shape[-1])[-1:]
+    record = both(str(QUANTIZED / scheme), **save_trace(tmp_path / "trace", {"logits": logits}, ids))
+    assert all(ratio["ratio"] < ratio["bound"] for ratio in record["requests"][0]["ratios"]), "on its makers' logits"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

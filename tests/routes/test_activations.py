@@ -75,6 +75,7 @@ def test_activations_survive_an_output_that_is_cut_at_an_end_token(tiny):
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.slow
 def test_a_very_short_prompt_is_matched_rightly_or_not_at_all(tokens):
     record = audit(SMOLLM2, prefill="graph", width=2, input=tokens, output=1, requests=1, activations=True)
     assert (record["verdict"] in ("noise", "exact"), record["operator"]) == (True, None), record["finding"]

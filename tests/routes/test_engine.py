@@ -14,7 +14,7 @@ from driftmatrix.check.preflight import preflight
 from driftmatrix.cli.main import main
 from driftmatrix.errors import InputError
 from driftmatrix.sweep.fingerprint import fingerprints
-from tests.cells import ROOT, SMOLLM2, audit, cli, live_rows, make_cell
+from tests.cells import ROOT, SMOLLM2, audit, live_rows, make_cell, spawn
 from tests.plan.test_matrix import plan
 
 TEMPLATE = f"{ROOT}/examples/engine.py:Engine"
@@ -55,6 +55,7 @@ def test_the_template_passes_in_fp32_with_all_its_evidence(tiny, kernel):
     assert record["requests"][0]["kv_map"]["positions"] == 40 + 15
 
 
+@pytest.mark.slow
 def test_the_template_passes_on_smollm2():
     record = audit(SMOLLM2, engine=TEMPLATE, precision="fp32", input=20, output=4, requests=1, width=16)
     assert record["verdict"] == "noise", record["finding"]
@@ -216,6 +217,7 @@ def test_a_change_beside_the_engine_is_seen_on_resuming(tiny, engine, tmp_path):
     assert fingerprints([cell]) != before
 
 
+@pytest.mark.slow
 def test_in_a_sweep_it_loads_once_for_its_arguments_and_a_failure_costs_one_cell(tiny, engine, tmp_path):
     """It runs in an interpreter that has NumPy and nothing else."""
     venv.create(tmp_path / "sdk")
@@ -248,7 +250,7 @@ def test_in_a_sweep_it_loads_once_for_its_arguments_and_a_failure_costs_one_cell
         "output=4",
         "probes=[]",
     ]
-    done = cli("-m", *words, "input=10,11,12,13,14", "engine.options.kernel=flash,naive", f"out={tmp_path / 'out'}")
+    done = spawn("-m", *words, "input=10,11,12,13,14", "engine.options.kernel=flash,naive", f"out={tmp_path / 'out'}")
     rows = {(row["cell"]["engine.options.kernel"], row["cell"]["input"]): row for row in live_rows(tmp_path / "out")}
     failed = {key: row["finding"] for key, row in rows.items() if row["verdict"] != "noise"}
     assert (done.returncode, len(rows), sorted(failed)) == (3, 10, [("naive", 11), ("naive", 12), ("naive", 13)])

@@ -45,6 +45,7 @@ def test_the_graph_agrees_with_transformers_in_pieces_and_ragged_batches(tiny, f
     assert_agrees(tiny(family, **config), 1e-4, **keys)
 
 
+@pytest.mark.slow
 def test_the_graph_agrees_with_transformers_on_smollm2():
     assert_agrees(SMOLLM2, 1e-3, input=40, width=32, requests=1)
 

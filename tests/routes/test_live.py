@@ -176,6 +176,7 @@ def test_a_long_lane_with_folded_attention_agrees_with_transformers(tiny):
     torch.testing.assert_close(trace.logits, logits[-3:], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_on_smollm2_the_references_own_shape_is_exact_and_others_are_noise():
     keys = {"input": 24, "output": 6, "requests": 2}
     assert audit(SMOLLM2, width=24, **keys)["verdict"] == "exact"

@@ -25,6 +25,7 @@ def test_every_producer_and_dialect_is_registered():
 
 
 @pytest.mark.parametrize("name", PRODUCERS)
+@pytest.mark.slow
 def test_every_producer_passes_bringup_in_fp32(tiny, name):
     keys = {"prefill_command": EXAMPLE, "requests": 1} if name == "command" else {}
     record = audit(tiny("qwen3"), prefill=name, precision="fp32", **BRINGUP | keys)
@@ -36,6 +37,7 @@ def test_every_producer_passes_bringup_in_fp32(tiny, name):
         assert (answer["changed_bits"], answer["readback"]) == (False, {"exact": 12, "total": 12})
 
 
+@pytest.mark.slow
 def test_an_export_is_made_once_and_a_failed_one_keeps_the_exporters_message(tiny, monkeypatch):
     model = tiny("qwen3")
     assert audit(model, prefill="onnxruntime", width=64)["provenance"]["precision"]["producer"] == "fp32"
@@ -50,6 +52,7 @@ def test_an_export_is_made_once_and_a_failed_one_keeps_the_exporters_message(tin
     assert len([path for path in (session(model).out / "onnx").iterdir() if path.is_dir()]) == 1
 
 
+@pytest.mark.slow
 def test_openvino_is_imported_without_its_telemetry():
     code = (
         "import sys; from driftmatrix.routes.paged.producers.openvino import _runtime; _runtime().Core();"
@@ -97,6 +100,7 @@ def test_a_command_and_its_children_are_stopped_at_the_time_limit(tiny, tmp_path
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_device_that_takes_static_shapes_only_gets_them(tiny, monkeypatch):
     core, dynamic = openvino._runtime().Core, []
     compile_model = core.compile_model

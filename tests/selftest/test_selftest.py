@@ -21,6 +21,7 @@ def selftest(tiny, tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_every_kind_of_fault_is_planted_found_and_named(selftest, tmp_path):
     code, printed = selftest("qwen3", "healthy=7")
     assert code == 0, printed
@@ -47,6 +48,7 @@ def test_the_interval_is_wilsons():
     assert wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_faults_inside_modules_are_placed_and_healthy_runs_raise_no_alarm(selftest):
     code, printed = selftest("llama", "plant=operators", "faults=14", "healthy=7", "input=16", "output=6")
     assert code == 0, printed

@@ -12,30 +12,27 @@ _TEXT, _LIST = 8, 9
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a tensor lies in its file, and in what form."""
+
+    kind: int
+    """Its ggml type."""
+    shape: tuple[int, ...]
+    """In torch's order, which is the reverse of ggml's."""
+    offset: int
+    """In bytes from the start of the file."""
+
+
+@dataclass(frozen=True)
 class GgufHeader:
+    path: Path
     metadata: dict[str, Any]
     """A list of strings is given as its length."""
-    types: dict[str, int]
-    """Each tensor's ggml type."""
+    tensors: dict[str, Place]
 
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture"))
-
-    def own(self, key: str) -> Any:
-        """A value of the architecture's, such as `rope.freq_base`; None if the file has none."""
-        return self.metadata.get(f"{self.architecture}.{key}")
-
-    def as_config(self) -> dict[str, Any]:
-        """The few facts that are needed before transformers reads the file, in config.json's spelling."""
-        return {
-            "model_type": self.architecture,
-            "vocab_size": self.own("vocab_size") or self.metadata.get("tokenizer.ggml.tokens"),
-            "max_position_embeddings": self.own("context_length"),
-            "num_experts": self.own("expert_count"),
-            "rope_theta": self.own("rope.freq_base"),
-            "eos_token_id": [self.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")],
-        }
 
 
 class _Reader:
@@ -79,13 +76,14 @@ def read_gguf_header(path: Path) -> GgufHeader:
                 raise ValueError("it does not start as a little-endian file of version 2 or 3 does")
             tensors, entries = reader.numbers("Q", 2)
             metadata = {reader.value(_TEXT): reader.value(*reader.numbers("I")) for _ in range(entries)}
-            types = {}
+            listed = []
             for _ in range(tensors):
-                name = reader.value(_TEXT)
-                reader.numbers("Q", *reader.numbers("I"))
-                types[name], _offset = *reader.numbers("I"), *reader.numbers("Q")
-    except (OSError, ValueError, KeyError, RecursionError) as error:
+                name, shape = reader.value(_TEXT), reader.numbers("Q", *reader.numbers("I"))
+                listed.append((name, shape, reader.numbers("I")[0], reader.numbers("Q")[0]))
+            start = file.tell() + -file.tell() % metadata.get("general.alignment", 32)
+    except (OSError, ValueError, KeyError, TypeError, ZeroDivisionError, RecursionError) as error:
         raise InputError(f"{path}: not a whole GGUF file ({error}). Fetch or convert it again.") from None
     if metadata.get("split.count", 1) > 1:
         raise InputError(f"{path}: one part of a split GGUF. Join the parts with `llama-gguf-split --merge`.")
-    return GgufHeader(metadata, types)
+    places = {name: Place(kind, shape[::-1], start + offset) for name, shape, kind, offset in listed}
+    return GgufHeader(path, metadata, places)

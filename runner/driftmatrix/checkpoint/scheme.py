@@ -18,6 +18,15 @@ _GGML_BITS = {
     **dict.fromkeys((6, 7, 13), 5),
     **dict.fromkeys((2, 3, 12, 20, 23, 39), 4),
 }
+_AUTO_ROUND = {
+    "auto_round:auto_gptq": ("gptq", "gptq"),
+    "auto_round:gptqmodel": ("gptq", "gptq_v2"),
+    "auto_round": ("gptq", "gptq_v2"),
+    "auto_round:auto_awq": ("awq", "gemm"),
+}
+"""By `packing_format`, the method and the packing that AutoRound's tensors have."""
+_AT_RUN_TIME = ("rotation", "rotation_config", "spinquant_config", "hadamard_config", "adapter", "activation")
+"""With these, GPTQModel and AutoRound compute more than a product with the dequantized weights."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,14 @@ class Scheme:
     kv: str | None = None
     """This and `activations` are values of the `quant` keys."""
 
+    def stated(self, *keys: str) -> list[Any]:
+        """Every value that these settings have, for the whole checkpoint or for some of its modules."""
+        return [one[key] for one in _levels(self.settings) for key in keys if one.get(key) is not None]
+
 
 def scheme_of(checkpoint: Checkpoint) -> Scheme | None:
     if checkpoint.gguf:
-        return Scheme("gguf", min((_GGML_BITS.get(kind, 2) for kind in checkpoint.gguf.types.values()), default=32), {})
+        return Scheme("gguf", min(_GGML_BITS.get(one.kind, 2) for one in checkpoint.gguf.tensors.values()), {})
     config = checkpoint.config
     holders = (config, config["text_config"] if isinstance(config.get("text_config"), dict) else {})
     names = ("quantization_config", "compression_config", "quantization")
@@ -41,7 +54,7 @@ def scheme_of(checkpoint: Checkpoint) -> Scheme | None:
     if settings is None:
         return None
     try:
-        return _scheme(settings)
+        return _scheme(settings, config.get("model_type"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         what = error if isinstance(error, ValueError) else f"with settings that are not understood ({error!r})"
         raise InputError(
@@ -50,27 +63,60 @@ def scheme_of(checkpoint: Checkpoint) -> Scheme | None:
         ) from None
 
 
-def _scheme(settings: dict[str, Any]) -> Scheme:
+def _scheme(settings: dict[str, Any], model_type: object) -> Scheme:
     method = str(settings.get("quant_method") or ("MLX" if "group_size" in settings else "an unnamed method"))
+    packing = str(settings.get("checkpoint_format") or settings.get("version") or settings.get("format") or "").lower()
     if method == "auto-round":
-        method = str(settings.get("packing_format")).rpartition("auto_")[2].replace("round", "auto-round")
+        if (stated := settings.get("packing_format")) not in _AUTO_ROUND:
+            raise ValueError(f"by auto-round and packed as {stated}")
+        method, packing = _AUTO_ROUND[stated]
+    if extra := next((name for one in _levels(settings) for name in _AT_RUN_TIME if one.get(name)), None):
+        raise ValueError(f"by {method} with the setting {extra}")
     if method in ("fp8", "fbgemm_fp8"):
-        kv = "fp8_e4m3" if settings.get("kv_cache_scheme") else None
-        return Scheme("fp8", 8, settings, "fp8_e4m3", kv)
+        return _fp8(settings)
     if method == "mxfp4":
+        if model_type != "gpt_oss":  # the way that its experts are turned is gpt-oss's own
+            raise ValueError(f"by mxfp4 in a model of type {model_type}, and not gpt_oss")
         return Scheme("mxfp4", 4, settings)
     if method == "compressed-tensors":
         return _compressed(settings)
     if method not in ("gptq", "awq"):
         raise ValueError(f"by {method}")
-    bits = settings.get("bits") or settings["w_bit"]
-    packing = str(settings.get("checkpoint_format") or settings.get("version") or settings.get("format") or "").lower()
+    return _integers(settings, "gptq" if method == "gptq" else "awq", packing)
+
+
+def _levels(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The checkpoint's settings, and then those that GPTQModel and AutoRound give for some modules."""
+    tables = (table for name in ("dynamic", "extra_config") if isinstance(table := settings.get(name), dict))
+    return [settings, *(one for table in tables for one in table.values() if isinstance(one, dict))]
+
+
+def _fp8(settings: dict[str, Any]) -> Scheme:
+    semantics = settings.get("weight_scale_semantics")
+    for one in _levels(settings):
+        if (own := one.get("weight_scale_semantics", semantics)) != semantics or own not in (None, "inverse"):
+            raise ValueError(f"by fp8 with weight_scale_semantics {own}")
+    # Only GPTQModel writes that key, and its checkpoints state nothing about activations.
+    activations = None if semantics else "fp8_e4m3"
+    return Scheme("fp8", 8, settings, activations, "fp8_e4m3" if settings.get("kv_cache_scheme") else None)
+
+
+def _integers(settings: dict[str, Any], method: Literal["gptq", "awq"], packing: str) -> Scheme:
     packing = "marlin" if settings.get("is_marlin_format") else packing
+    packing = "llm-awq" if settings.get("backend") == "llm-awq" else packing
     if packing not in (("", "gptq", "gptq_v2") if method == "gptq" else ("", "gemm")):
         raise ValueError(f"by {method} and packed for {packing}")
-    if bits not in ((2, 4, 8) if method == "gptq" else (4,)):
-        raise ValueError(f"by {method} to {bits} bits")
-    return Scheme("gptq" if method == "gptq" else "awq", bits, {**settings, "packing": packing})
+    widths = [settings.get("bits") or settings["w_bit"]]
+    widths += [one["bits"] for one in _levels(settings)[1:] if one.get("bits") not in (None, 16, 32)]
+    for bits in widths:
+        if bits not in ((2, 4, 8) if method == "gptq" else (4,)):
+            raise ValueError(f"by {method} to {bits} bits" + " in some modules" * (bits != widths[0]))
+    for one in _levels(settings):
+        if (words := one.get("pack_dtype", "int32")) != "int32":
+            raise ValueError(f"by {method} with pack_dtype {words}")
+        if (one.get("act_bits") or 16) < 16:
+            raise ValueError(f"by {method} with act_bits {one['act_bits']}")
+    return Scheme(method, min(widths), {**settings, "packing": packing})
 
 
 def _compressed(settings: dict[str, Any]) -> Scheme:
@@ -79,14 +125,18 @@ def _compressed(settings: dict[str, Any]) -> Scheme:
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise ValueError(f"by compressed-tensors and stored as {settings['sparsity_config']['format']}")
     groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
-    weights = [group["weights"]["num_bits"] for group in groups if group.get("weights")]
-    if weights and settings.get("quantization_status", "compressed") != "compressed":
-        raise ValueError(f"by compressed-tensors and saved as {settings['quantization_status']}, not compressed")
+    weights = [group["weights"] for group in groups if group.get("weights")]
+    for group in (group for group in groups if group.get("weights")):
+        # `quantization_status` does not tell: packed checkpoints say "frozen" as well as "compressed".
+        if (stored := group.get("format") or settings.get("format")) in (None, "dense", "fakequant", "marlin-24"):
+            raise ValueError(f"by compressed-tensors and saved in the format {stored}")
+        if (order := group["weights"].get("actorder")) in (True, "group", "dynamic"):
+            raise ValueError(f"by compressed-tensors with actorder {order}")
     inputs = (_eight_bits(group.get("input_activations")) for group in groups)
     activations = max(filter(None, inputs), default=None)  # int8 sorts last, and is the coarser
     return Scheme(
         "compressed-tensors",
-        min(weights, default=16),
+        min((one["num_bits"] for one in weights), default=16),
         settings,
         activations,
         _eight_bits(settings.get("kv_cache_scheme")),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoRoundConfig, AutoTokenizer
 
 from tests.tiny import save_tiny
 
@@ -76,13 +76,40 @@ def awq(source, out):
     return GPTQModel.load(out, device="cpu", backend=BACKEND.TORCH_AWQ).model
 
 
+def gptqmodel_fp8(source, out):
+    from gptqmodel import GPTQModel
+    from gptqmodel.quantization import FP8Config
+
+    blocks = {r"+:.*\.1\.mlp\.": {"weight_scale_method": "block", "weight_block_size": [32, 64]}}
+    model = GPTQModel.load(source, FP8Config(dynamic=blocks, device="cpu", offload_to_disk=False))
+    model.quantize(None)
+    model.save(out)
+    return GPTQModel.load(out, device="cpu").model
+
+
+def mixed(packing, bits, source, out, **settings):
+    """Some modules have a group size and bits of their own."""
+    own = {
+        "model.layers.0.mlp.up_proj": {"group_size": 32, "bits": 4},
+        "model.layers.1.self_attn.o_proj": {"group_size": 128, "bits": 4},
+        "model.layers.1.mlp.down_proj": {"group_size": 32, "bits": bits},
+    }
+    saved = auto_round(packing, source, out, scheme="W4A16", group_size=64, layer_config=own, **settings)
+    backend = AutoRoundConfig(backend="torch")
+    return AutoModelForCausalLM.from_pretrained(saved, dtype=torch.bfloat16, quantization_config=backend)
+
+
 def fp8(scheme, source, out):
+    return AutoModelForCausalLM.from_pretrained(auto_round("fp8", source, out, scheme=scheme), dtype=torch.bfloat16)
+
+
+def auto_round(packing, source, out, **settings):
     from auto_round import AutoRound
 
     options = {"dataset": list(TEXTS[:, None]), "nsamples": len(TEXTS), "seqlen": TEXTS.shape[1], "device_map": "cpu"}
     tokenizer = AutoTokenizer.from_pretrained(source)
-    AutoRound(source, tokenizer, scheme=scheme, iters=0, **options).quantize_and_save(out, format="fp8")
-    return AutoModelForCausalLM.from_pretrained(next(Path(out).rglob("config.json")).parent, dtype=torch.bfloat16)
+    AutoRound(source, tokenizer, iters=0, **options, **settings).quantize_and_save(out, format=packing)
+    return next(Path(out).rglob("config.json")).parent
 
 
 WRITERS = {
@@ -96,6 +123,10 @@ WRITERS = {
     "gptq-act-order": partial(gptq, bits=4, desc_act=True, act_group_aware=False, sym=False),
     "awq": awq,
     "fp8-block": partial(fp8, "FP8_BLOCK"),
+    "fp8-divisors": gptqmodel_fp8,
+    "gptq-mixed": partial(mixed, "auto_round:auto_gptq", 8),
+    "gptq-v2-mixed": partial(mixed, "auto_round", 8, sym=False),
+    "awq-mixed": partial(mixed, "auto_round:auto_awq", 4, sym=False),
 }
 
 if __name__ == "__main__":

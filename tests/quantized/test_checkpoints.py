@@ -29,7 +29,7 @@ def makers_trace(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-block", "ct-mxfp4", "ct-w4a16-asym"])
+@pytest.mark.parametrize("name", [name for name in NAMES if not re.match("ct-(fp8|w8a8)", name)])
 def test_the_oracle_is_what_the_makers_own_layers_compute(name):
     expected, weights = load_file(FOLDER / name / "expected.safetensors"), session(str(FOLDER / name)).weights
     with torch.no_grad():
@@ -157,6 +157,14 @@ def test_a_changed_rope_base_is_a_bad_conversion_and_another_model_is_no_source(
     assert (record["verdict"], "Give the model that it was made from" in record["finding"]) == ("error", True)
 
 
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "bits": 4}
+
+
+def compressed_tensors(stored, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, **weights}}}
+    return {"quant_method": "compressed-tensors", "format": stored, "config_groups": groups}
+
+
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
@@ -166,6 +174,19 @@ def test_a_changed_rope_base_is_a_bad_conversion_and_another_model_is_no_source(
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "packed for gemv"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "with transforms"),
         ({"quant_method": "gptq"}, "not understood"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up_proj": {"bits": 3}}}, "3 bits in some modules"),
+        ({"quant_method": "gptq", "bits": 4, "pack_dtype": "int16"}, "pack_dtype int16"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "setting rotation"),
+        ({"quant_method": "gptq", "bits": 4, "adapter": {"name": "lora"}}, "setting adapter"),
+        ({"quant_method": "awq", "bits": 4, "backend": "llm-awq"}, "packed for llm-awq"),
+        (AUTO_ROUND | {"packing_format": "auto_round:fake"}, "packed as auto_round:fake"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 8}}}, "8 bits in some modules"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"act_bits": 8}}}, "act_bits 8"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "setting rotation_config"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "direct"}, "weight_scale_semantics direct"),
+        ({"quant_method": "mxfp4"}, "type llama"),
+        (compressed_tensors("dense"), "format dense"),
+        (compressed_tensors("pack-quantized", actorder="group"), "actorder group"),
     ],
 )
 def test_a_scheme_that_cannot_be_read_is_refused_by_name(tmp_path, settings, name):

@@ -6,16 +6,24 @@ with fake_server("vllm", engine, short=1) as fake:
 
 import json
 import math
+import random
 import select
 import threading
 from collections.abc import Callable, Collection
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from operator import eq
 
 from tests.routes.http.fake_dialects import GENERATE, Refusal, error_body, info_pages
+
+
+def logprobs_of(logits, temperature):
+    largest = max(logits)
+    scaled = [(logit - largest) / temperature for logit in logits]
+    total = math.log(sum(map(math.exp, scaled)))
+    return [value - total for value in scaled]
 
 
 @dataclass
@@ -32,6 +40,7 @@ class Fake:
 
     short: int = 0  # Return this many tokens too few.
     bos: int | None = None  # Put this id before the prompt.
+    tempered: float = 1.0  # Logprobs are taken after this temperature, whichever the request asks for.
     penalty: float = 1.0  # A repetition penalty that no request can turn off. Logprobs stay raw.
     default_penalty: float = 1.0  # One that applies unless the request sets its own.
     warm_engine: Callable | None = None  # Stands in for `engine` after a prefix-cache hit.
@@ -61,7 +70,7 @@ class Fake:
     cancelled: int = 0  # Calls whose client left before the reply.
 
     def __post_init__(self):
-        self.caches = {}
+        self.caches, self.sampling, self.random = {}, {}, random.Random(0)
         self.in_flight = 0
         self.changed = threading.Condition()
         self.computing = threading.Lock()
@@ -80,21 +89,29 @@ class Fake:
         return shared // self.block * self.block
 
     def decode(self, prompt, count, stops, penalty=None, masked=(), warm=False):
-        """Greedy tokens, and for each the raw logprobs of the whole vocabulary."""
+        """The tokens, and for each the logprobs of the whole vocabulary."""
         engine = (warm and self.warm_engine) or self.engine
         penalty = self.penalty * (penalty or self.default_penalty)
         tokens, steps = [], []
         while len(tokens) < count - self.short and not (tokens and tokens[-1] in stops):
             logits = list(engine(prompt + tokens))
-            largest = max(logits)
-            total = largest + math.log(sum(math.exp(logit - largest) for logit in logits))
-            steps.append([logit - total for logit in logits])
+            steps.append(logprobs_of(logits, self.tempered))
             for seen in set(prompt + tokens):
                 logits[seen] *= 1 / penalty if logits[seen] > 0 else penalty
             for token in masked:
                 logits[token] = -math.inf
-            tokens.append(max(range(len(logits)), key=logits.__getitem__))
+            tokens.append(self.choose(logits))
         return tokens, steps
+
+    def choose(self, logits):
+        """A token, as the request that is being answered asks for it."""
+        order = sorted(range(len(logits)), key=lambda token: -logits[token])
+        if not (temperature := self.sampling.get("temperature")):
+            return order[0]
+        order = order[: max(self.sampling.get("top_k", 0), 0) or None]
+        chances = [math.exp(value) for value in logprobs_of([logits[token] for token in order], temperature)]
+        kept = 1 + sum(total < self.sampling.get("top_p", 1) for total in accumulate(chances[:-1]))
+        return self.random.choices(order[:kept], chances[:kept])[0]
 
     def spell(self, tokens):
         return b"".join(self.piece(token) for token in tokens if token not in self.eos_ids)
@@ -116,6 +133,7 @@ class Fake:
                     return None
                 if self.spend("busy"):
                     raise Refusal(self.busy_status, "Loading model")
+                self.sampling = body.get("sampling_params", body)
                 reply = GENERATE[self.dialect][path](self, body)
                 self.cancelled += has_left()
             replaced = self.tamper and self.tamper(reply)

@@ -115,7 +115,7 @@ def test_faulty_parquet_is_refused_with_its_row_or_columns(refusal):
 
 def test_without_pyarrow_the_message_says_how_to_install_it(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "pip install '.[parquet]'" in refusal(".parquet", "PAR1")
+    assert "pip install 'pyarrow" in refusal(".parquet", "PAR1")
 
 
 def test_a_download_that_is_not_the_file_is_refused(refusal):

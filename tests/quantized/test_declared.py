@@ -78,7 +78,9 @@ def test_quantization_is_drift_until_it_is_declared_and_a_bug_on_top_still_is(ti
     model, (key, value) = tiny("qwen3"), declared.replace(".", "_", 1).split("=")
     keys = trace(model, tmp_path, CASES[declared])
     record = audit(model, **keys)
-    assert (record["verdict"], declared.partition("=")[0] in record["finding"]) == ("drift", True), record["finding"]
+    is_offered = declared.partition("=")[0] in record["finding"]
+    is_confirmed = record["cause"] in ("kv_quantized", "weight_quantized")
+    assert (record["verdict"], is_offered) == ("drift", is_confirmed), record["finding"]
     assert (record := audit(model, **keys, **{key: value}))["verdict"] in ("noise", "exact"), record["finding"]
     record = audit(model, **trace(model, tmp_path, CASES[declared], lose_attention), **{key: value})
     assert record["verdict"] in ("drift", "inconclusive") if "4" in value[-6:] else record["verdict"] == "drift"

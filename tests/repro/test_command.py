@@ -88,7 +88,7 @@ def reproduced(record, folder, *words):
 def test_another_readme_is_never_written_over(failing, tmp_path, capsys):
     (tmp_path / "README.md").write_text("mine")
     assert main(["repro", str(failing[0] / "run"), "engine=mine.py:Engine", f"out={tmp_path}"]) == 2
-    assert ((tmp_path / "README.md").read_text(), "already holds" in capsys.readouterr().err) == ("mine", True)
+    assert ((tmp_path / "README.md").read_text(), "README.md" in capsys.readouterr().err) == ("mine", True)
 
 
 @pytest.mark.parametrize(

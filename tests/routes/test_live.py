@@ -114,8 +114,9 @@ def test_widened_matmul_multiplies_in_fp32_and_stays_at_the_bf16_floor(tiny, mon
 
 
 def test_context_is_the_capacity_of_a_lane(tiny):
+    too_long = Request("too long", tuple(range(40)), 9)
     with pytest.raises(RouteError, match="do not fit a lane of 48"):
-        serve(tiny(), input=40, output=9, context=48)
+        list(PagedRoute(make_cell(tiny(), input=40, output=8, context=48), session(tiny())).serve([too_long]))
     assert len(serve(tiny(), input=40, output=8, context=48)[0][1].tokens) == 8
 
 

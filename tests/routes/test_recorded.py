@@ -196,10 +196,10 @@ def test_saved_requests_and_replies_are_judged(fake, judged, dialect):
 def test_a_server_is_asked_to_sample_and_its_logprobs_may_be_tempered(tiny, fake, dialect):
     keys = {"server": dialect, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "requests": 1, "probes": "auto"}
     for heat, verdict in ((1.0, "noise"), (0.5, "noise"), (0.7, "drift")):
-        with fake(dialect, temperature=heat, piece=lambda _token: b"") as server:
+        with fake(dialect, tempered=heat, piece=lambda _token: b"") as server:
             record = audit(tiny(), server_url=server.url, **keys)
         assert record["verdict"] == verdict, record["finding"]
-        assert heat == 0.7 or ("after the temperature" in record["finding"]) == (heat == 0.5)
+        assert heat == 0.7 or ("judged as raw ones" in record["finding"]) == (heat == 1)
     first = server.requests[dialect == "furiosa"]  # which is first asked, greedily, whether it gives logprobs
     sent = first.get("sampling_params", first)
     assert [sent[key] for key in ("temperature", "top_k", "top_p")] == [0.5, 7, 0.9]

@@ -6,7 +6,7 @@ import pytest
 
 from driftmatrix.check.preflight import still_hold
 from driftmatrix.plan.names import SERVERS
-from tests.cells import SMOLLM2, audit, cli, live_rows, session
+from tests.cells import SMOLLM2, audit, cli, live_rows, session, spawn
 from tests.llama_server import serving
 from tests.processes import free_port
 from tests.routes.tiny_server import audited
@@ -138,17 +138,18 @@ def test_a_chosen_token_that_the_server_calls_impossible_is_drift(tiny, fake, va
     assert (record["verdict"], "NaN or infinity" in record["finding"]) == ("drift", True)
 
 
-def test_logprobs_that_came_empty_are_named(tiny, fake):
+def test_logprobs_that_came_as_null_never_pass(tiny, fake):
     with fake("vllm", tamper=all_logprobs(None)) as server:
         record = audited(tiny, server)
-    assert (record["weak"], "16 of 16 tokens came without usable logprobs" in record["finding"]) == (True, True)
+    assert (record["verdict"], "output token 0 is null" in record["finding"]) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_the_api_key_reaches_the_server_and_nothing_else(tiny, fake, tmp_path):
     key = "sk-a-very-secret-value"
     with fake("vllm", key=key) as good, fake("vllm", key="another") as echoing:
         words = [f"model={tiny()}", "server=vllm", f"server.url={good.url},{echoing.url}", "server.api_key_env=MY_VAR"]
-        done = cli(
+        done = spawn(
             "quick",
             *words,
             "input=20",

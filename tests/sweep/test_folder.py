@@ -8,7 +8,7 @@ import pytest
 
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.errors import InputError
-from driftmatrix.plan.cell import digest
+from driftmatrix.plan.cell import Cell, digest
 from driftmatrix.prompts.sources import prompt_path
 from driftmatrix.records import store
 from driftmatrix.records.blank import error_record
@@ -63,7 +63,7 @@ def test_without_out_only_an_unfinished_run_of_the_same_plan_is_resumed(tiny, tm
 
 
 def test_groups_share_a_model_and_put_long_outputs_first():
-    cells = [make_cell(model, input=n, output=out) for out in (8, 32) for n in (10, 20) for model in "ab"]
+    cells = [Cell(model).but(input=n, output=out) for out in (8, 32) for n in (10, 20) for model in "ab"]
     groups = group_cells(cells, workers=1, loads={})
     assert [{cell.model for cell in group} for group in groups] == [{"a"}, {"b"}]
     assert [(cell.input, cell.output) for cell in groups[0]] == [(10, 32), (10, 8), (20, 32), (20, 8)]
@@ -80,7 +80,7 @@ def test_cores_and_gpus_are_divided_among_workers(monkeypatch):
 
 def test_workers_see_every_gpu_where_a_cell_needs_more_than_their_share(monkeypatch):
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "0,1")
-    needed = _gpus_named(make_cell("a", device="cuda:1", prefill_device="cuda:0"))
+    needed = _gpus_named(Cell("a").but(device="cuda:1", prefill_device="cuda:0"))
     assert ["CUDA_VISIBLE_DEVICES" in hardware.environment(None, 1, 2, least) for least in (1, needed)] == [True, False]
 
 

@@ -26,7 +26,7 @@ def switch_of(config: Any) -> Switch | None:
     """`config` is transformers' config of the text model."""
     stated = getattr(config, "rope_parameters", None) or {}
     for rope in (stated, *(one for one in stated.values() if isinstance(one, dict))):
-        if rope.get("rope_type") == "longrope":
+        if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
             return Switch(rope["original_max_position_embeddings"], recomputes=True)
         if "dynamic" in str(rope.get("rope_type")):
             return Switch(config.max_position_embeddings, recomputes=False)

@@ -13,7 +13,7 @@ from driftmatrix.extras import install_hint
 from driftmatrix.models.architecture import config_of, maker_of
 from driftmatrix.models.quantized.gguf_tensors import GgufTensors
 
-_EXTRAS = {"gguf": ("gguf", "accelerate"), "compressed-tensors": ("compressed_tensors",)}
+_EXTRAS = {"gguf": ("gguf",), "compressed-tensors": ("compressed_tensors",)}
 
 
 def check_supported(checkpoint: Checkpoint) -> None:

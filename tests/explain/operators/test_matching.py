@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from tests.cells import audit
+from driftmatrix.errors import InputError
+from tests.cells import audit, make_cell
 from tests.explain.operators.hooked import PROMPT, judged, named, noisy, only, passes, reweigh, run, saved, together
 
 OWN = {
@@ -175,7 +176,6 @@ def test_the_user_can_place_a_tensor_and_leave_one_out(tiny, tmp_path):
         ("x: model.layers.0.mpl", "Did you mean model.layers.0.mlp?"),
         ("x: model.layers.0.mlp.up_proj", "128 channels"),
         ("y: model.layers.0.mlp", "no activation named y"),
-        ("x: [a, b]", "line 1: x is not given one module"),
     ],
 )
 def test_a_wrong_map_is_an_error_that_says_how_to_mend_it(tiny, tmp_path, line, message):
@@ -184,3 +184,9 @@ def test_a_wrong_map_is_an_error_that_says_how_to_mend_it(tiny, tmp_path, line, 
     file = saved(tiny(), tmp_path, tensors, {"x": shown["model.layers.0.mlp"]})
     record = audit(tiny(), file=str(file), recorded=True, activation_map=str(tmp_path / "map.yaml"))
     assert (record["verdict"], message in record["finding"]) == ("error", True), record["finding"]
+
+
+def test_a_map_of_the_wrong_form_is_refused_before_anything_runs(tiny, tmp_path):
+    (tmp_path / "map.yaml").write_text("x: [a, b]")
+    with pytest.raises(InputError, match="line 1: x is not given one module"):
+        make_cell(tiny(), activation_map=str(tmp_path / "map.yaml"))

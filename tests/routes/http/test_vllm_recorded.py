@@ -50,7 +50,7 @@ def test_the_fake_gives_vllms_replies(fake):
 
 def test_the_dialect_still_sends_the_requests_that_vllm_accepted(fake):
     def unsalted(calls):
-        return json.loads(json.dumps([{**call["request"], "cache_salt": 0} for call in calls]))
+        return json.loads(json.dumps([{"top_p": 1.0, **call["request"], "cache_salt": 0} for call in calls]))
 
     assert unsalted(record(fake.url)["calls"]) == unsalted(CALLS)
 

@@ -13,7 +13,7 @@ def test_the_schemas_on_disk_are_those_of_the_types():
         assert json.loads(path.read_text()) == schema
 
 
-def test_a_real_record_fits_the_schema_by_both_validators_and_reads_back_whole(tiny, tmp_path):
+def test_a_real_record_fits_the_schema_and_reads_back_whole(tiny, tmp_path):
     record = audit(tiny(), concurrency=2, probes=("forced_prefix", "prefix_cache"))
     store.write_record(tmp_path, record)
     assert store.read_record(store.record_path(tmp_path, "cell")) == record
@@ -27,6 +27,14 @@ def test_an_unknown_field_is_refused_on_writing_and_on_reading(tiny, tmp_path):
         store.write_record(tmp_path, record)
     (tmp_path / "r.json").write_text(json.dumps(record))
     assert "extra" in store.read_record(tmp_path / "r.json").reason
+
+
+@pytest.mark.parametrize(("field", "item"), [("step_error", "1"), ("step_error", True), ("prompt_ids", 1.5)])
+def test_one_item_of_the_wrong_type_in_a_long_list_is_refused(tiny, tmp_path, field, item):
+    record = audit(tiny())
+    record["requests"][0][field][3] = item
+    with pytest.raises(ValueError, match=rf"requests\.0\.{field}\.3"):
+        store.write_record(tmp_path, record)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jsonschema_rs
+from jsonschema import Draft202012Validator
 
 from driftmatrix.errors import InputError, suggest
 from driftmatrix.paths import bundled, local, without_home
@@ -85,9 +85,9 @@ def read_matrix(name: str) -> Matrix:
         raise InputError(f"{path}: a matrix is a mapping with any of {', '.join(_SECTIONS)}. Add one, such as axes.")
     reader = _Reader(path)
     data = {key: reader.section(key, node) for key, node in root.value.items() if node.value is not None}
-    as_json = json.loads(json.dumps(data))  # the validator takes no subclass of str
-    for error in jsonschema_rs.Draft202012Validator(matrix_schema()).iter_errors(as_json):
-        section = str(error.instance_path[0])
+    as_json = json.loads(json.dumps(data))  # the validator takes no tuple for a list
+    for error in Draft202012Validator(matrix_schema()).iter_errors(as_json):
+        section = str(error.absolute_path[0])
         raise InputError(f"{path}, line {root.value[section].line}: {section} must be {_SECTIONS[section]}.")
     if "probes" in data:
         if "probes" in data.setdefault("set", {}):

@@ -41,7 +41,6 @@ WRITERS = {
     "nested.pt": lambda path: torch.save({"past_key_values": [[key, value] for key, value in TRUE], "step": 1}, path),
     "dicts.pt": lambda path: torch.save({n + 1: {"v": layer[1], "k": layer[0]} for n, layer in enumerate(TRUE)}, path),
     "lists.pt": lambda path: torch.save({"key_cache": list(TRUE[:, 0]), "value_cache": list(TRUE[:, 1])}, path),
-    "legacy.pt": lambda path: torch.save(list(TRUE), path, _use_new_zipfile_serialization=False),
 }
 
 
@@ -162,6 +161,11 @@ def test_a_pt_that_was_zipped_again_is_not_mapped_as_garbage(tmp_path, dense):
         for name in old.namelist():
             new.writestr(name, old.read(name))
     assert "was compressed" in refusal(tmp_path / "new.pt", **dense)
+
+
+def test_a_pt_from_before_torch_1_6_is_refused(tmp_path, dense):
+    torch.save(list(TRUE), tmp_path / "kv.pt", _use_new_zipfile_serialization=False)
+    assert "before torch 1.6" in refusal(tmp_path / "kv.pt", **dense)
 
 
 ID_FILES = {

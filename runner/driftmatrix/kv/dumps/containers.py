@@ -41,11 +41,14 @@ def open_container(path: Path) -> Contents:
         case "npy":
             return open_npy(path)
         case "pickle":
-            return open_pt(path, zipped=False)
+            raise InputError(
+                f"{path}: it is a bare pickle, as pickle.dump writes and as torch.save did before torch 1.6, and "
+                "that is not read. Save the tensors again with torch.save in its default format."
+            )
         case "zip":
             with reading(path, ".npz or .pt"), zipfile.ZipFile(path) as archive:
                 pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
-            return open_pt(path, zipped=True) if pickled else open_npz(path)
+            return open_pt(path) if pickled else open_npz(path)
     raise InputError(
         f"{path}: its {stamp(path)[0]:,} bytes do not start as a safetensors, .pt, .npy or .npz file does. "
         "If it is truncated or damaged, copy it again; otherwise save the cache in one of those formats."

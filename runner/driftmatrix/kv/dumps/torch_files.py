@@ -22,19 +22,16 @@ MAX_ITEMS = 20_000
 _Keys = tuple[Any, ...]
 
 
-def open_pt(path: Path, zipped: bool) -> Contents:
-    """The form from before torch 1.6, which is no zip, cannot be mapped and is held in memory."""
+def open_pt(path: Path) -> Contents:
     opened = stamp(path)
-    if zipped:
-        with reading(path, ".pt"), zipfile.ZipFile(path) as archive:
-            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-                raise InputError(f"{path}: was compressed after torch.save wrote it. Give the file as torch wrote it.")
-    root = _load(path, zipped)
-    kept = None if zipped else root
+    with reading(path, ".pt"), zipfile.ZipFile(path) as archive:
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+            raise InputError(f"{path}: was compressed after torch.save wrote it. Give the file as torch wrote it.")
+    root = _load(path)
 
     def load(keys: _Keys, index: int | None) -> Tensor:
         check_unchanged(path, opened)
-        value = _load(path, zipped) if kept is None else kept  # a fresh mapping, so that pages read do not pile up
+        value = _load(path)  # a fresh mapping, so that pages read do not pile up
         for key in keys:
             value = value[key]
         tensor = torch.as_tensor(value).detach()
@@ -54,10 +51,10 @@ def open_pt(path: Path, zipped: bool) -> Contents:
     return Contents(path, tuple(arrays), model if isinstance(model, str) else None)
 
 
-def _load(path: Path, zipped: bool) -> Any:
+def _load(path: Path) -> Any:
     with reading(path, ".pt"), warnings.catch_warnings(action="ignore"):
         try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise InputError(

@@ -6,21 +6,21 @@ from typing import Any
 from driftmatrix.plan.names import RERUNS
 from driftmatrix.records.schemas import VERSION, Kind
 
-Stored = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
-def upgraded(kind: Kind, data: Stored) -> Stored:
+def upgraded(kind: Kind, data: JsonObject) -> JsonObject:
     """`data` must fit the schema of its own version."""
     while (version := data["schema_version"]) < VERSION:
         data = {**_STEPS[kind, version](data), "schema_version": version + 1}
     return data
 
 
-def _plan_from_1(plan: Stored) -> Stored:
+def _plan_from_1(plan: JsonObject) -> JsonObject:
     return {**plan, "reused": []}
 
 
-def _record_from_1(record: Stored) -> Stored:
+def _record_from_1(record: JsonObject) -> JsonObject:
     requests = [_request_from_1(request) for request in record["requests"]]
     probes = [
         {**probe, "requests": [{**answer, "parameters": {}} for answer in probe["requests"]]}
@@ -39,7 +39,7 @@ def _record_from_1(record: Stored) -> Stored:
     return {**counted, "brief": counted["finding"], "leader": None}
 
 
-def _request_from_1(request: Stored) -> Stored:
+def _request_from_1(request: JsonObject) -> JsonObject:
     return {
         **request,
         "cause": request["cause"] and {**request["cause"], "parameters": {}},
@@ -56,7 +56,7 @@ def _request_from_1(request: Stored) -> Stored:
     }
 
 
-def _with_reruns_counted(record: Stored) -> Stored:
+def _with_reruns_counted(record: JsonObject) -> JsonObject:
     """Version 1 let a cell pass although a probe that only ran live again had found drift."""
     found = [probe["probe"] for probe in record["probes"] if probe["probe"] in RERUNS and probe["verdict"] == "drift"]
     if not found or record["verdict"] == "drift":
@@ -65,4 +65,7 @@ def _with_reruns_counted(record: Stored) -> Stored:
     return {**record, "verdict": "drift", "finding": f"{lead} {record['finding']}"}
 
 
-_STEPS: dict[tuple[Kind, int], Callable[[Stored], Stored]] = {("record", 1): _record_from_1, ("plan", 1): _plan_from_1}
+_STEPS: dict[tuple[Kind, int], Callable[[JsonObject], JsonObject]] = {
+    ("record", 1): _record_from_1,
+    ("plan", 1): _plan_from_1,
+}

@@ -14,7 +14,7 @@ from driftmatrix.kv.dumps.integers import pick_row
 from driftmatrix.kv.dumps.layouts import as_bits, fit
 from driftmatrix.kv.dumps.placement import find_placement, find_row
 from driftmatrix.kv.dumps.scales import dequantized
-from driftmatrix.kv.dumps.stored import Contents, Stored
+from driftmatrix.kv.dumps.stored import Contents, StoredArray
 from driftmatrix.kv.dumps.tokens import dump_tokens
 from driftmatrix.kv.file import Dump, are_prompt_logits, check_model
 from driftmatrix.kv.safetensors_file import DTYPES
@@ -56,7 +56,7 @@ def read_arrays(contents: Contents, shape: Shape, model: str, declared: Declared
     return Dump(LazyKV(shape.layers, read), tokens.ids, last_logits, contents.model, _unread(contents, layers, logits))
 
 
-def _unread(contents: Contents, layers: list[names.StoredLayer], logits: Stored | None) -> tuple[str, ...]:
+def _unread(contents: Contents, layers: list[names.StoredLayer], logits: StoredArray | None) -> tuple[str, ...]:
     of_layers = {re.sub(r"\[\d+\]$", "", array.name) for layer in layers for array in layer}  # or of their stack
     return tuple(
         array.name
@@ -67,7 +67,7 @@ def _unread(contents: Contents, layers: list[names.StoredLayer], logits: Stored 
     )
 
 
-def _dtype(contents: Contents, array: Stored, declared: Declared, is_cache: bool = True) -> torch.dtype:
+def _dtype(contents: Contents, array: StoredArray, declared: Declared, is_cache: bool = True) -> torch.dtype:
     stored = str(array.dtype or "of no numeric dtype").removeprefix("torch.")
     if array.dtype in _RAW:
         if declared.dtype is None:
@@ -85,7 +85,7 @@ def _dtype(contents: Contents, array: Stored, declared: Declared, is_cache: bool
     return array.dtype
 
 
-def _logits_array(contents: Contents, shape: Shape, tokens: int) -> Stored | None:
+def _logits_array(contents: Contents, shape: Shape, tokens: int) -> StoredArray | None:
     if array := names.find(contents, names.LAST_LOGITS):
         return array
     ids, everything = names.find(contents, names.IDS), [array.name for array in contents.arrays]
@@ -95,7 +95,7 @@ def _logits_array(contents: Contents, shape: Shape, tokens: int) -> Stored | Non
     return found[0] if fits else None
 
 
-def _last_logits(contents: Contents, array: Stored, shape: Shape, declared: Declared) -> Tensor:
+def _last_logits(contents: Contents, array: StoredArray, shape: Shape, declared: Declared) -> Tensor:
     if names.role(array.name) in names.LOGITS:
         return array.load(None).reshape(-1, shape.vocab)[-1].clone()
     ids = names.find(contents, names.IDS)

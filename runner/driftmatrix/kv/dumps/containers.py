@@ -11,7 +11,7 @@ from torch import Tensor
 from driftmatrix.errors import InputError
 from driftmatrix.kv.dumps.numpy_files import open_npy, open_npz
 from driftmatrix.kv.dumps.ranks import rank_in
-from driftmatrix.kv.dumps.stored import Contents, Stored, reading
+from driftmatrix.kv.dumps.stored import Contents, StoredArray, reading
 from driftmatrix.kv.dumps.torch_files import open_pt
 from driftmatrix.kv.file import FORMAT
 from driftmatrix.kv.safetensors_file import DTYPES, SafetensorsFile, check_checksums, stamp
@@ -60,7 +60,8 @@ def of_safetensors(file: SafetensorsFile) -> Contents:
         return file.mapped(name) if index is None else file.mapped(name)[index]
 
     arrays = (
-        Stored(name, shape, DTYPES.get(file.dtypes[name]), partial(load, name)) for name, shape in file.shapes.items()
+        StoredArray(name, shape, DTYPES.get(file.dtypes[name]), partial(load, name))
+        for name, shape in file.shapes.items()
     )
     own = file.metadata.get("format") == FORMAT
     return Contents(file.path, tuple(arrays), file.metadata.get("model") or None, partial(check_checksums, file), own)

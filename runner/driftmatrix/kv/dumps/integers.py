@@ -9,13 +9,13 @@ from pathlib import Path
 from driftmatrix.errors import InputError
 from driftmatrix.kv.dumps.containers import format_of, open_container
 from driftmatrix.kv.dumps.names import COUNTS, find, role
-from driftmatrix.kv.dumps.stored import MAX_NUMBERS, Stored
+from driftmatrix.kv.dumps.stored import MAX_NUMBERS, StoredArray
 from driftmatrix.textfile import read_text
 
 MAX_TEXT_BYTES = 16 * 2**20
 
 
-def stored_integers(path: Path, array: Stored, row: int | None) -> tuple[int, ...]:
+def stored_integers(path: Path, array: StoredArray, row: int | None) -> tuple[int, ...]:
     """One request's numbers from a dump's `array`, which is `[n]` or `[rows, n]`."""
     if not array.is_integer or len(array.shape) > 2 or math.prod(array.shape) > MAX_NUMBERS:
         raise InputError(

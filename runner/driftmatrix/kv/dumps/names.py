@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from driftmatrix.errors import InputError
-from driftmatrix.kv.dumps.stored import Contents, Stored
+from driftmatrix.kv.dumps.stored import Contents, StoredArray
 
 IDS = ("input_ids", "token_ids", "prompt_token_ids", "prompt_ids", "ids", "tokens")
 TABLE = ("block_table", "block_tables", "block_ids", "page_table", "blocks")
@@ -17,7 +17,7 @@ COUNTS = ("tokens", "blocks", "slots")
 """A lone number under one of these names says how many, and is no list of one."""
 ROLES = IDS + TABLE + SLOTS + MASK + LENGTH + LAST_LOGITS + LOGITS
 
-StoredLayer = tuple[Stored] | tuple[Stored, Stored]
+StoredLayer = tuple[StoredArray] | tuple[StoredArray, StoredArray]
 """One array that holds both K and V, or one of each."""
 
 _SIDE_WORDS = (
@@ -34,7 +34,7 @@ def role(name: str) -> str | None:
     return last if last in ROLES else None
 
 
-def find(contents: Contents, names: tuple[str, ...]) -> Stored | None:
+def find(contents: Contents, names: tuple[str, ...]) -> StoredArray | None:
     """The array with the first of `names` that any has."""
     for name in names:
         found = [array for array in contents.arrays if role(array.name) == name and (array.shape or name not in COUNTS)]
@@ -47,7 +47,7 @@ def find(contents: Contents, names: tuple[str, ...]) -> Stored | None:
 
 def find_layers(contents: Contents, count: int) -> list[StoredLayer]:
     """In numerical order. Wherever layers are stacked or nested, the layer comes first."""
-    sides: dict[int | None, list[Stored]] = defaultdict(list)
+    sides: dict[int | None, list[StoredArray]] = defaultdict(list)
     for array in contents.arrays:
         if len(array.shape) >= 2 and not role(array.name):
             sides[side(array.name)].append(array)
@@ -74,7 +74,7 @@ def side(name: str) -> int | None:
     return found[0] if len(found) == 1 else None
 
 
-def _numbers(array: Stored) -> list[int]:
+def _numbers(array: StoredArray) -> list[int]:
     return [int(digits[:18]) for digits in re.findall(r"[0-9]+", array.name)]
 
 
@@ -82,7 +82,7 @@ def is_of_the_cache(name: str) -> bool:
     return bool(set(words(name)) & (_SIDE_WORDS[0] | _SIDE_WORDS[1] | _CACHE_WORDS))
 
 
-def _one_series(contents: Contents, arrays: list[Stored]) -> list[Stored]:
+def _one_series(contents: Contents, arrays: list[StoredArray]) -> list[StoredArray]:
     """`arrays`, whose names must differ in their numbers only."""
     patterns = {re.sub(r"[0-9]+", "0", array.name): array for array in reversed(arrays)}
     if len(patterns) > 1:
@@ -91,18 +91,20 @@ def _one_series(contents: Contents, arrays: list[Stored]) -> list[Stored]:
     return arrays
 
 
-def _are_pairs(series: list[Stored]) -> bool:
+def _are_pairs(series: list[StoredArray]) -> bool:
     """As a list of `(k, v)` leaves them: named 0.0, 0.1, 1.0 and so on."""
     nested = all(re.search(r"(^|[^0-9])[0-9]+[./_][01]$", array.name) for array in series)
     return nested and {_numbers(array)[-1] for array in series} == {0, 1} and _not_layers(series)
 
 
-def _not_layers(series: list[Stored]) -> bool:
+def _not_layers(series: list[StoredArray]) -> bool:
     """In `rank0.0` and `rank0.1` the last number may be the layer: a pair needs a layer's number before it."""
     return len({_numbers(array)[-2] for array in series}) > 1 or series[0].name[0].isdigit()
 
 
-def _in_order(contents: Contents, series: list[Stored], count: int, column: int | None = None) -> list[Stored]:
+def _in_order(
+    contents: Contents, series: list[StoredArray], count: int, column: int | None = None
+) -> list[StoredArray]:
     mend = f"the model has {count} layers. Check model=..., and give one request's cache with every layer."
     numbers = [_numbers(array) for array in series]
     if len(series) == 1 and column is None and not (count == 1 and numbers[0]):

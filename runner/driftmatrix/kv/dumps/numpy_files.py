@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from driftmatrix.errors import InputError
-from driftmatrix.kv.dumps.stored import Contents, Stored, reading
+from driftmatrix.kv.dumps.stored import Contents, StoredArray, reading
 from driftmatrix.kv.safetensors_file import check_unchanged, stamp
 
 MAX_INFLATED_BYTES = 2 * 2**30
@@ -53,7 +53,7 @@ def open_npz(path: Path) -> Contents:
     return Contents(path, arrays, verify=verify)
 
 
-def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Stored:
+def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> StoredArray:
     name = member.filename.removesuffix(".npy")
     ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _DEFLATE_BEST_RATIO}.get(member.compress_type)
     if ratio is None:
@@ -63,7 +63,7 @@ def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> St
     with archive.open(member) as file:
         header = _header(path, name, file, member.file_size)
     if member.compress_type == zipfile.ZIP_DEFLATED:
-        return Stored(name, header.shape, _torch_dtype(header), _Inflater(path, member, header).load)
+        return StoredArray(name, header.shape, _torch_dtype(header), _Inflater(path, member, header).load)
     with path.open("rb") as raw:
         raw.seek(member.header_offset + 26)  # the local header ends with the lengths of two fields that follow it
         return _mapped(path, name, header, member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4))))
@@ -87,7 +87,7 @@ def _header(path: Path, name: str, file: IO[bytes], size: int) -> _Header:
     return header
 
 
-def _mapped(path: Path, name: str, header: _Header, offset: int) -> Stored:
+def _mapped(path: Path, name: str, header: _Header, offset: int) -> StoredArray:
     opened = stamp(path)
 
     def load(index: int | None) -> Tensor:
@@ -100,7 +100,7 @@ def _mapped(path: Path, name: str, header: _Header, offset: int) -> Stored:
             array = flat.reshape(header.shape, order="F" if header.fortran else "C")
             return _tensor(array if index is None else array[index, ...])
 
-    return Stored(name, header.shape, _torch_dtype(header), load)
+    return StoredArray(name, header.shape, _torch_dtype(header), load)
 
 
 class _Inflater:

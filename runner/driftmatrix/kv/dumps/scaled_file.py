@@ -8,13 +8,13 @@ from torch import Tensor
 
 from driftmatrix.kv.dumps.containers import of_safetensors
 from driftmatrix.kv.dumps.scales import dequantized, is_factor
-from driftmatrix.kv.dumps.stored import Stored
+from driftmatrix.kv.dumps.stored import StoredArray
 from driftmatrix.kv.file import LAYER_NAME
 from driftmatrix.kv.safetensors_file import SafetensorsFile, check_checksums
 
 
 class _Scaled(SafetensorsFile):
-    def __init__(self, file: SafetensorsFile, arrays: dict[str, Stored], gone: set[str]) -> None:
+    def __init__(self, file: SafetensorsFile, arrays: dict[str, StoredArray], gone: set[str]) -> None:
         vars(self).update(copy.deepcopy(vars(file)))
         self._arrays = arrays
         self.shapes = {name: shape for name, shape in file.shapes.items() if name not in gone}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from driftmatrix.errors import InputError
 from driftmatrix.kv.dumps import names
-from driftmatrix.kv.dumps.stored import Contents, Stored
+from driftmatrix.kv.dumps.stored import Contents, StoredArray
 
 _SCALES, _ZEROS = {"scale", "scales", "scaler"}, {"zero", "zeros", "zp"}
 _NAMING = "Name each scale after its array, as layers.0.key_scale is after layers.0.key."
@@ -19,7 +19,7 @@ def is_factor(name: str) -> bool:
     return bool(set(names.words(name)) & (_SCALES | _ZEROS))
 
 
-def _kind(array: Stored) -> str | None:
+def _kind(array: StoredArray) -> str | None:
     words = set(names.words(array.name))
     return "scale" if words & _SCALES else "zero" if words & _ZEROS else None
 
@@ -45,11 +45,11 @@ def dequantized(contents: Contents) -> Contents:
     return replace(contents, arrays=tuple(arrays))
 
 
-def _is_one(scale: Stored) -> bool:
+def _is_one(scale: StoredArray) -> bool:
     return scale.dtype is not None and math.prod(scale.shape) == 1 and scale.load(None).item() == 1
 
 
-def _beside(contents: Contents, array: Stored, factors: list[Stored], kind: str) -> Stored | None:
+def _beside(contents: Contents, array: StoredArray, factors: list[StoredArray], kind: str) -> StoredArray | None:
     """The one for the same side and layer. One that names no side or no layer serves all."""
     numbers = re.findall(r"[0-9]+", array.name)
     found = [
@@ -65,7 +65,7 @@ def _beside(contents: Contents, array: Stored, factors: list[Stored], kind: str)
     return next(iter(found), None)
 
 
-def _scaled(contents: Contents, array: Stored, scale: Stored | None, zero: Stored | None) -> Stored:
+def _scaled(contents: Contents, array: StoredArray, scale: StoredArray | None, zero: StoredArray | None) -> StoredArray:
     assert scale
     if _is_one(scale) and not zero and not array.is_integer:
         return array
@@ -87,7 +87,7 @@ def _scaled(contents: Contents, array: Stored, scale: Stored | None, zero: Store
     return replace(array, dtype=torch.float32, load=load)
 
 
-def _lined_up(contents: Contents, array: Stored, factor: Stored) -> tuple[int, ...]:
+def _lined_up(contents: Contents, array: StoredArray, factor: StoredArray) -> tuple[int, ...]:
     """The factor's shape with an axis for each of the array's. Along the last, groups of values may share one."""
     full, own = array.shape, factor.shape
     if math.prod(own) == 1:
@@ -113,7 +113,7 @@ def _lined_up(contents: Contents, array: Stored, factor: Stored) -> tuple[int, .
     return fitting[0]
 
 
-def _spread(factor: Stored, shape: tuple[int, ...], index: int | None, values: Tensor) -> Tensor:
+def _spread(factor: StoredArray, shape: tuple[int, ...], index: int | None, values: Tensor) -> Tensor:
     found = factor.load(None).float().reshape(shape)
     found = found if index is None else found[min(index, len(found) - 1)]
     return found if found.shape[-1] == 1 else found.repeat_interleave(values.shape[-1] // found.shape[-1], -1)

@@ -16,7 +16,7 @@ MAX_NUMBERS = 2**24
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     """One array, not yet read."""
 
     name: str
@@ -30,9 +30,9 @@ class Stored:
     def is_integer(self) -> bool:
         return self.dtype is not None and not self.dtype.is_floating_point and not self.dtype.is_complex
 
-    def entry(self, index: int) -> "Stored":
+    def entry(self, index: int) -> "StoredArray":
         """One layer of an array that stacks them."""
-        return Stored(f"{self.name}[{index}]", self.shape[1:], self.dtype, lambda _: self.load(index))
+        return StoredArray(f"{self.name}[{index}]", self.shape[1:], self.dtype, lambda _: self.load(index))
 
     def __str__(self) -> str:
         return f"{self.name[:80] or 'the array'} {list(self.shape)}"
@@ -41,7 +41,7 @@ class Stored:
 @dataclass(frozen=True)
 class Contents:
     path: Path
-    arrays: tuple[Stored, ...]
+    arrays: tuple[StoredArray, ...]
     model: str | None = None
     verify: Callable[[], None] = lambda: None
     """Reads everything once against the container's checksums, so it is called after the cheap checks."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from driftmatrix.errors import InputError
-from driftmatrix.kv.dumps.stored import MAX_NUMBERS, Contents, Stored, reading
+from driftmatrix.kv.dumps.stored import MAX_NUMBERS, Contents, StoredArray, reading
 from driftmatrix.kv.safetensors_file import check_unchanged, stamp
 
 MAX_DEPTH = 8
@@ -46,7 +46,7 @@ def open_pt(path: Path) -> Contents:
                 f"{opened[0]:,} bytes hold. Save it after .contiguous()."
             )
         plain = tensor.layout == torch.strided and tensor.device.type == "cpu" and not tensor.is_quantized
-        arrays.append(Stored(name, tuple(tensor.shape), tensor.dtype if plain else None, partial(load, keys)))
+        arrays.append(StoredArray(name, tuple(tensor.shape), tensor.dtype if plain else None, partial(load, keys)))
     model = root.get("model") if isinstance(root, dict) else None
     return Contents(path, tuple(arrays), model if isinstance(model, str) else None)
 

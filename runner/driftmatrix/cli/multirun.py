@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import hydra
 from hydra.core.plugins import Plugins
@@ -85,12 +85,26 @@ def _without_secrets() -> Iterator[None]:
 
 @contextmanager
 def _command_line(words: list[str]) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(sys, "argv", ["driftmatrix", *words]))
-        stack.enter_context(patch.dict(os.environ, HYDRA_FULL_ERROR="1"))  # raise, rather than print and exit 1
-        if hasattr(argparse.ArgumentParser, "_check_help"):  # from Python 3.14, it refuses Hydra's lazy help text
-            stack.enter_context(patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None))
+    """`hydra.main`, the only public way to start a multirun, takes its words from `sys.argv` alone.
+
+    The whole environment is put back afterwards, since a run keeps its secrets there.
+    """
+    with ExitStack() as undo:
+        undo.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = ["driftmatrix", *words]
+        undo.callback(_restore_environment, dict(os.environ))
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print and exit 1
+        parser: Any = argparse.ArgumentParser
+        if hasattr(parser, "_check_help"):  # from Python 3.14, it refuses Hydra's lazy help text
+            undo.callback(setattr, parser, "_check_help", parser._check_help)
+            parser._check_help = lambda *_: None
         yield
+
+
+def _restore_environment(earlier: dict[str, str]) -> None:
+    for name in os.environ.keys() - earlier.keys():
+        del os.environ[name]
+    os.environ.update(earlier)
 
 
 def sweep(config: DictConfig, context: HydraContext, task: TaskFunction) -> int:

@@ -22,7 +22,7 @@ CARRIER = "driftmatrix_carrier"
 """The attribute under which a module has its `Carrier`, so that its twins have it too."""
 STORED = "driftmatrix_stored"
 """The attribute under which a module may have a function that rounds K or V as a quantized cache would."""
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # transformers 5.27 made most of them the first
+_CACHE_NAMES = ("cache", "state")  # what a model's forward calls its cache; only RWKV says `state`
 
 
 class OwnCache:

@@ -8,6 +8,7 @@ from functools import cache, reduce
 from typing import Any, Literal
 
 from driftmatrix.plan.declare import Key, declared, key
+from driftmatrix.plan.first_keys import FIRST_KEYS
 from driftmatrix.plan.kinds import DEVICE, FLAG, PRECISION, TEXT, choice, number, optional, several, whole
 from driftmatrix.plan.names import PRECISIONS, PROBES, WORKLOADS, Precision
 from driftmatrix.plan.quant_options import QuantOptions
@@ -80,19 +81,16 @@ class Cell:
         "`continue` goes past an end token without masking it; `stop` ends there",
     )
     thinking: bool = key(FLAG, False, "passed to the chat template")
-    temperature: float = key(
-        number(0, 100), 0, "above 0, live [samples](sampling.md) at this temperature; 0 is greedy", later=True
-    )
-    top_k: int | None = key(optional(whole()), None, "it then samples among this many tokens", later=True)
-    top_p: float = key(number(1e-6, 1), 1, "and among the fewest that have this much probability", later=True)
+    temperature: float = key(number(0, 100), 0, "above 0, live [samples](sampling.md) at this temperature; 0 is greedy")
+    top_k: int | None = key(optional(whole()), None, "it then samples among this many tokens")
+    top_p: float = key(number(1e-6, 1), 1, "and among the fewest that have this much probability")
     workload: str = key(
         choice(WORKLOADS),
         "single",
         "[traffic](serving.md) for a server or an engine: also `repeat`, `prefix`, `turns`, `branch`, `cancel`, `long`",
-        later=True,
     )
-    workload_block: int = key(whole(2), 16, "tokens in a block of live's cache, for `workload=prefix`", later=True)
-    workload_length: int = key(whole(8, 100_000), 48, "requests in `workload=long`", later=True)
+    workload_block: int = key(whole(2), 16, "tokens in a block of live's cache, for `workload=prefix`")
+    workload_length: int = key(whole(8, 100_000), 48, "requests in `workload=long`")
     prefill: PrefillOptions = PrefillOptions()
     reference_device: str = key(
         optional(DEVICE),
@@ -110,7 +108,6 @@ class Cell:
         None,
         "`eager` or `sdpa`: the reference's attention kernel, and so the floor's. The oracle keeps the model's",
         means="the model's",
-        later=True,
         dotted=True,
     )
     reference_matmul: str | None = key(
@@ -118,7 +115,6 @@ class Cell:
         None,
         "as `prefill.matmul`, for the reference and the floor. With both `widened`, a cell can still be `exact`",
         means="the bits of torch's own",
-        later=True,
         dotted=True,
     )
     reference_stream: bool | Literal["auto"] = key(
@@ -126,7 +122,6 @@ class Cell:
         "auto",
         "hold [one layer's weights at a time](performance.md#models-larger-than-memory): `true`, `false`, or "
         "`auto` (if the model would not fit)",
-        later=True,
         dotted=True,
     )
     probes: tuple[str, ...] | Literal["auto"] = key(
@@ -143,17 +138,15 @@ class Cell:
         "auto",
         "when to ask live for one request's [activations](operators.md), and judge its modules: `auto` (if the cell "
         "drifts), `true` or `false`",
-        later=True,
     )
     activation_map: str | None = key(
-        optional(TEXT), None, "a file that says which modules they are the outputs of", later=True, dotted=True
+        optional(TEXT), None, "a file that says which modules they are the outputs of", dotted=True
     )
     keep_kv: bool = key(FLAG, False, "save live's KV files in `kv/` under `out`")
     keep_traces: bool | Literal["only"] = key(
         optional(FLAG, "only"),
         False,
         "`true` saves live's [trace files](traces.md) in `traces/` under `out`; `only` saves them and judges nothing",
-        later=True,
     )
     quant: QuantOptions = QuantOptions()
     server: ServerOptions = ServerOptions()
@@ -189,12 +182,13 @@ class Cell:
         return reduce(getattr, _PATHS[name], self)
 
     def values(self) -> dict[str, Any]:
-        """Every axis under its config key, as records hold it. A hidden key is null; see also `Key.later`."""
+        """Every axis under its config key, as records hold it. A hidden key is null; see also `FIRST_KEYS`."""
         hidden, foreign = self.hidden, foreign_keys(self.route)
         result: dict[str, Any] = {name: value for name in _CHOSEN if (value := getattr(self, name))}
         for name, spec in CELL_KEYS.items():
             value = None if name in hidden else self.value(name)
-            if name not in foreign and not (spec.later and (name in hidden or value == spec.default)):
+            is_set = name not in hidden and value != spec.default
+            if name not in foreign and (name in FIRST_KEYS or is_set):
                 result[name] = _thawed(value)
         return result | {OPTION_PREFIX + name: _thawed(value) for name, value in self.engine.options}
 

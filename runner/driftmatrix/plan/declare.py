@@ -17,9 +17,6 @@ class Key:
     help: str
     means: str | None = None
     """What the default stands for, where it is worked out from other keys."""
-    later: bool = False
-    """The first release did not have it. At its default it is left out of a cell's values, so that the cell keeps its
-    id, and old folders resume and serve as baselines."""
     in_matrices: bool = True
     """A matrix is data that anyone may send: it can neither run a program nor pick a secret to send."""
     secret: bool = False

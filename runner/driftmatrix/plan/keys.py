@@ -7,6 +7,7 @@ from typing import Any
 from driftmatrix.errors import InputError, suggest
 from driftmatrix.plan.cell import CELL_KEYS
 from driftmatrix.plan.declare import Key, declared, key
+from driftmatrix.plan.first_keys import FIRST_KEYS
 from driftmatrix.plan.kinds import OPTION, SECONDS, TEXT, choice, optional, whole
 from driftmatrix.plan.route_options import OPTION_PREFIX
 from driftmatrix.secret import secrets_in
@@ -36,7 +37,7 @@ class Settings:
 
 RUN_KEYS = {name: spec for name, _, spec in declared(Settings)}
 KEYS = CELL_KEYS | RUN_KEYS
-LATER_KEYS = {name: spec.default for name, spec in CELL_KEYS.items() if spec.later}
+LATER_KEYS = {name: spec.default for name, spec in CELL_KEYS.items() if name not in FIRST_KEYS}
 
 GROUPS = {"model": "model.id", "prefill": "prefill.name", "server": "server.name", "engine": "engine.name"}
 """Keys that are also Hydra config groups, and the field of the group that holds the key's own value."""

@@ -20,25 +20,21 @@ class QuantOptions:
         optional(TEXT),
         None,
         "the unquantized model that `model` was made from. It checks the conversion, and reports what quantizing costs",
-        later=True,
     )
     weights: str | None = key(
         optional(_WEIGHTS),
         None,
         "live [quantizes](quantization.md) `model` itself: `int8`, `fp8`, `int4:g32`",
-        later=True,
     )
     kv: str | None = key(
         optional(choice(KV_FORMATS, _SPELLINGS), "auto"),
         "auto",
         "live's KV cache is `fp8_e4m3`, `fp8_e5m2`, `int8`, `q8_0` or `q4_0`; `null` is not quantized",
         means="what the checkpoint states",
-        later=True,
     )
     activations: str | None = key(
         optional(choice(ACTIVATION_FORMATS, _SPELLINGS), "auto"),
         "auto",
         "the inputs of live's linear layers are `fp8_e4m3`, `fp8_e5m2` or `int8`; `null` is not quantized",
         means="what the checkpoint states",
-        later=True,
     )

@@ -96,7 +96,6 @@ class ServerOptions:
         FLAG,
         False,
         "a cache hit is part of the route under test, as when a decode server gets its KV from a prefill server",
-        later=True,
     )
 
 
@@ -149,7 +148,6 @@ class EngineOptions:
         optional(TEXT),
         None,
         "live is this class: `FILE.py:NAME`, `package.module:NAME`, or the name of a plug-in's route",
-        later=True,
         in_matrices=False,
     )
     python: str | None = key(
@@ -157,10 +155,9 @@ class EngineOptions:
         None,
         "the interpreter that runs it, which needs only NumPy besides the engine's own packages",
         means="driftmatrix's own",
-        later=True,
         in_matrices=False,
     )
-    timeout: float = key(SECONDS, 1800, "seconds for loading it, and for each call", later=True)
+    timeout: float = key(SECONDS, 1800, "seconds for loading it, and for each call")
     options: tuple[tuple[str, Any], ...] = ()
     """The keys `engine.options.NAME`, by NAME."""
 

@@ -1,0 +1,57 @@
+"""The cell keys that the first release had. This list never changes.
+
+Any other key is left out of a cell's values while it is at its default. So a new key changes no cell's id, and old
+folders still resume and serve as baselines.
+"""
+
+FIRST_KEYS = frozenset(
+    {
+        "model",
+        "model.revision",
+        "width",
+        "padding",
+        "context",
+        "block_size",
+        "batch",
+        "concurrency",
+        "precision",
+        "device",
+        "prompts",
+        "input",
+        "output",
+        "requests",
+        "repeats",
+        "eos",
+        "thinking",
+        "prefill",
+        "prefill.device",
+        "prefill.precision",
+        "prefill.attention",
+        "prefill.matmul",
+        "prefill.backend",
+        "prefill.command",
+        "prefill.timeout",
+        "reference.device",
+        "reference.width",
+        "probes",
+        "probe.widths",
+        "probe.prefix",
+        "keep_kv",
+        "server",
+        "server.url",
+        "server.compare_url",
+        "server.model",
+        "server.api_key_env",
+        "server.timeout",
+        "server.retries",
+        "server.logprobs",
+        "kv.layout",
+        "kv.rope",
+        "kv.length",
+        "kv.ids",
+        "kv.blocks",
+        "kv.row",
+        "kv.dtype",
+        "kv.model",
+    }
+)

@@ -27,10 +27,10 @@ def healthy(cell, producers, rng):
     producer = rng.choice(producers)
     cell = cell.but(prefill=producer, width=rng.choice([32, 48, 64]), padding=rng.choice(["right", "left"]))
     if producer == "transformers":
-        cell = cell.but(prefill_attention=rng.choice([None, "eager", "eager"]), batch=rng.choice([1, 2]))
+        cell = cell.but(**{"prefill.attention": rng.choice([None, "eager", "eager"]), "batch": rng.choice([1, 2])})
     elif producer != "graph":
         cell = cell.but(width=64)
-    return cell.but(prefill_precision="fp32" if rng.random() < 0.15 else cell.precision, concurrency=2)
+    return cell.but(concurrency=2, **{"prefill.precision": "fp32" if rng.random() < 0.15 else cell.precision})
 
 
 def main(model, precision, count, *producers):

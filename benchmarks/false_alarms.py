@@ -57,7 +57,7 @@ def varied(run, cell, rng):
     cell = cell.but(width=rng.choice([32, 48, 64]), padding=rng.choice(["right", "left", "none"]), concurrency=2)
     if run.keys:
         return cell.but(padding=rng.choice(["right", "left"]), **run.keys)
-    return cell.but(prefill_attention=rng.choice([None, "eager", "eager"]), batch=rng.choice([1, 2]))
+    return cell.but(**{"prefill.attention": rng.choice([None, "eager", "eager"]), "batch": rng.choice([1, 2])})
 
 
 def judgements(name, prompts, share, folder):
@@ -65,7 +65,9 @@ def judgements(name, prompts, share, folder):
     check_supported(checkpoint := locate(run.model))
     session = Session.of(checkpoint, folder, 1024)
     _ = session.weights.shards  # fetches them
-    plain = Cell(run.model).but(precision=run.precision, prefill_precision=run.precision, prompts=prompts, output=16)
+    plain = Cell(run.model).but(
+        precision=run.precision, prompts=prompts, output=16, **{"prefill.precision": run.precision}
+    )
     for _ in range(round(run.requests * share / 2)):
         cell = plain.but(input=rng.choice(LENGTHS), requests=len(load_prompts(prompts)))
         requests = rng.sample(make_requests(cell, session.tokenizer, session.weights.shape.vocab), 2)

@@ -23,12 +23,12 @@ from driftmatrix.routes import make_route
 from driftmatrix.session import Session
 
 RUNS = {
-    "eager": (SMALL, "bf16", {"prefill_attention": "eager"}),
+    "eager": (SMALL, "bf16", {"prefill.attention": "eager"}),
     "graph": (SMALL, "bf16", {"prefill": "graph"}),
     "fp32-rounded": (SMALL, "bf16", {"engine": "examples/engine.py:Engine"}),
     "mlx-bf16": (SMALL, "bf16", {"engine": "examples/mlx_engine.py:Engine"}),
     "generate_batch": (SMALL, "bf16", {"engine": "examples/generate_batch_engine.py:Engine"}),
-    "pythia-eager": (PYTHIA, "bf16", {"prefill_attention": "eager"}),
+    "pythia-eager": (PYTHIA, "bf16", {"prefill.attention": "eager"}),
     "numpy-fp32": (SMALL, "fp32", {"engine": "examples/engine.py:Engine"}),
     "mlx-fp32": (SMALL, "fp32", {"engine": "examples/mlx_engine.py:Engine"}),
 }
@@ -37,7 +37,7 @@ RUNS = {
 def inspections(name, requests, folder):
     (model, precision, keys), rng = RUNS[name], random.Random(name)
     session = Session.of(locate(model), folder, 256)
-    plain = Cell(model).but(precision=precision, prefill_precision=precision, output=8, requests=24, **keys)
+    plain = Cell(model).but(precision=precision, output=8, requests=24, **{"prefill.precision": precision}, **keys)
     for _ in range(requests):
         route = make_route(plain.but(input=rng.choice([2, 5, 17, 24, 40, 64]), width=rng.choice([16, 48])), session)
         request, reference = rng.choice(route.requests()), session.reference(route.cell)

@@ -83,13 +83,13 @@ def main():
             session = Session.of(locate(model := STOCK.get(name, SMALL)), Path(folder), 512)
             if name in STOCK:
                 cell, route = (
-                    Cell(model).but(prefill_attention="eager", prefill_precision="bf16", width=24),
+                    Cell(model).but(width=24, **{"prefill.attention": "eager", "prefill.precision": "bf16"}),
                     LogprobsOnly,
                 )
             else:
                 kind, flags = (HEALTHY | FAULTY)[name]
                 url = stack.enter_context(serving(kind, flags=flags))
-                cell, route = Cell(model).but(server="llamacpp", server_url=url), make_route
+                cell, route = Cell(model).but(server="llamacpp", **{"server.url": url}), make_route
 
             def make(cell=cell, route=route, session=session, **keys):
                 return route(cell.but(**keys), session)

@@ -50,14 +50,14 @@ def test_the_csv_keeps_its_columns_in_place():
 def test_a_cell_keeps_its_id_unless_a_later_key_is_set():
     cell = Cell.of(RECORD["cell"])
     assert (cell.values(), digest(cell.values())) == (RECORD["cell"], RECORD["id"])
-    assert digest(cell.but(reference_attention="eager").values()) != RECORD["id"]
+    assert digest(cell.but(**{"reference.attention": "eager"}).values()) != RECORD["id"]
 
 
 @pytest.mark.parametrize(
     ("route", "cell_id"),
     [
         ({}, "4934822563df44e1"),
-        ({"server": "vllm", "server_url": "http://127.0.0.1:8000"}, "3d89c63f31229a29"),
+        ({"server": "vllm", "server.url": "http://127.0.0.1:8000"}, "3d89c63f31229a29"),
         ({"file": "dump.safetensors"}, "268f661a1cd17a04"),
     ],
 )

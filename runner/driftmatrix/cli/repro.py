@@ -88,9 +88,7 @@ def _made(
 ) -> Reproducer:
     recorded = Cell.of(record["cell"])
     if recorded.file or "planted" in record["cell"]:
-        cell = recorded.but(
-            **{key.replace(".", "_"): invocation.shell[key][0] for key in invocation.shell if key in CELL_KEYS}
-        )
+        cell = recorded.but(**{key: invocation.shell[key][0] for key in invocation.shell if key in CELL_KEYS})
         needs_model = record["operator"] and recorded.file
         session = Session.of(locate(cell.model, cell.model_revision), scratch) if needs_model else None
         return as_recorded(record, cell, session, tell)

@@ -164,17 +164,14 @@ class Cell:
         options = {k.removeprefix(OPTION_PREFIX): _frozen(v) for k, v in values.items() if k.startswith(OPTION_PREFIX)}
         engine = EngineOptions(options=tuple(sorted(options.items())) if values.get("engine") else ())
         plain = cls(engine=engine, file=values.get("file"), recorded=bool(values.get("recorded")))
-        return plain._with({name: value for name, value in values.items() if name in _PATHS and name not in absent})
+        return plain.but(**{name: value for name, value in values.items() if name in _PATHS and name not in absent})
 
     def but(self, **changes: Any) -> "Cell":
-        """A copy with other values for these keys, each spelt with `_` for `.`."""
-        return self._with({_SPELLINGS[name]: value for name, value in changes.items()})
-
-    def _with(self, values: Mapping[str, Any]) -> "Cell":
+        """A copy with other values for these keys, named as in the config: `but(width=8, **{"kv.row": 1})`."""
         own: dict[str, Any] = {}
         groups: dict[str, dict[str, Any]] = {}
-        for name, value in values.items():
-            *group, last = _PATHS.get(name, (name,))
+        for name, value in changes.items():
+            *group, last = (name,) if name in _CHOSEN else _PATHS[name]
             (groups.setdefault(group[0], {}) if group else own)[last] = _frozen(value)
         return replace(self, **own, **{name: replace(getattr(self, name), **inner) for name, inner in groups.items()})
 
@@ -224,7 +221,6 @@ _CHOSEN = ("file", "recorded")
 """Values of a cell that the command sets, and no key."""
 CELL_KEYS: dict[str, Key] = {name: spec for name, _, spec in declared(Cell)}
 _PATHS = {name: path for name, path, _ in declared(Cell)}
-_SPELLINGS = {name.replace(".", "_"): name for name in (*CELL_KEYS, *_CHOSEN)}
 
 
 def route_of(values: Mapping[str, Any]) -> str:

@@ -105,14 +105,14 @@ def _healthy(cell: Cell, session: Session, prompts: list[Request], count: int, r
             "pieces": shaped.but(padding="none"),
             "padding": shaped.but(width=tokens + rng.randint(1, 64), padding=rng.choice(["left", "right"])),
             "batch": shaped.but(batch=len(requests), concurrency=len(requests)),
-            "eager attention": shaped.but(prefill_attention="eager"),
-            "an FP32 producer": shaped.but(prefill_precision="fp32"),
+            "eager attention": shaped.but(**{"prefill.attention": "eager"}),
+            "an FP32 producer": shaped.but(**{"prefill.precision": "fp32"}),
             "the graph": shaped.but(prefill="graph"),
-            "OpenVINO": shaped.but(prefill="openvino", prefill_device="cpu", width=64, padding="right"),
+            "OpenVINO": shaped.but(prefill="openvino", width=64, padding="right", **{"prefill.device": "cpu"}),
         }[variation]
         drawn.append(Trial(None, Fault(f"healthy: {variation}"), varied, requests))
     return iter(sorted(drawn, key=lambda trial: trial.cell.prefill.name))  # each graph is built once
 
 
 def in_fp32(trial: Trial) -> Trial:
-    return replace(trial, cell=trial.cell.but(precision="fp32", prefill_precision="fp32"))
+    return replace(trial, cell=trial.cell.but(precision="fp32", **{"prefill.precision": "fp32"}))

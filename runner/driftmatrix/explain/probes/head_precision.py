@@ -13,7 +13,7 @@ def probe(case: Case) -> Answer:
     if cell.precision != "bf16":
         raise DoesNotApplyError(state("head_precision.not_bf16", precision=cell.precision))
     producer = "head_fp32" if cell.prefill.precision == "bf16" else cell.prefill.precision
-    wider = cell.but(precision="head_fp32", prefill_precision=producer)
+    wider = cell.but(precision="head_fp32", **{"prefill.precision": producer})
     reference = case.reference.varied(wider)
     if case.can("replay"):
         trace = reference.stepwise().decode(case.request, Prefilled(produced.kv, None))

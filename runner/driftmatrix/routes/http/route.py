@@ -40,7 +40,7 @@ class ServerRoute(Route):
 
     def second(self) -> Route | None:
         url = self.cell.server.compare_url
-        return replace(self, cell=self.cell.but(server_url=url)) if url else None
+        return replace(self, cell=self.cell.but(**{"server.url": url})) if url else None
 
     def start(self, provenance: Provenance) -> None:
         provenance["server"] = self._describe()

@@ -23,9 +23,9 @@ _HEALTHY: dict[str, dict[str, Any]] = {
     "pieces": {"padding": "none"},
     "left padding": {"padding": "left"},
     "right padding": {"padding": "right"},
-    "eager attention": {"prefill_attention": "eager"},
-    "an FP32 producer": {"prefill_precision": "fp32"},
-    "sums in another order": {"prefill_matmul": "widened"},
+    "eager attention": {"prefill.attention": "eager"},
+    "an FP32 producer": {"prefill.precision": "fp32"},
+    "sums in another order": {"prefill.matmul": "widened"},
     "the graph": {"prefill": "graph"},
 }
 

@@ -1,6 +1,5 @@
 """A log as the live route: one request for each JSON object, read one at a time."""
 
-import json
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from driftmatrix.errors import InputError, RouteError
+from driftmatrix.jsonstream import BadValue, json_values
 from driftmatrix.routes.answer import token_ids
 from driftmatrix.routes.answer_arrays import FIELDS
 from driftmatrix.routes.http.route import as_trace
@@ -18,7 +18,6 @@ from driftmatrix.statement import Statement, state
 from driftmatrix.textfile import read_lines
 from driftmatrix.trace import Request, Trace
 
-_LARGEST_OBJECT = 2**28  # characters
 _PROMPTS = ("prompt_ids", "input_ids", "prompt_token_ids")
 _FIELDS = tuple(name for name in FIELDS if "state" not in name and name != "cached_tokens")
 """The fields read from a log. States are left out, since there `state` is likely to say how a job ended."""
@@ -74,43 +73,12 @@ class LogRoute(RecordedRoute):
 
 
 def _objects(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with the line that it starts on. A value may run over several lines, and a list gives its items.
-
-    A file that is not JSON Lines is held whole, which suits a few saved requests.
-    """
-    lines = enumerate(read_lines(path), 1)
-    first = True
-    for number, line in lines:
-        if not (text := line.strip().lstrip("\ufeff")):
-            continue
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            if not first or text[0] not in "[{":
-                raise InputError(
-                    f"{path}, line {number}: it is not whole JSON ({getattr(error, 'msg', error)}). "
-                    "Write one JSON object a line; if the log was cut short, remove this line."
-                ) from None
-            yield from _spread(path, number, text + "\n", (rest for _, rest in lines))
-            return
-        first = False
-        yield from ((number, item) for item in (value if isinstance(value, list) else [value]))
-
-
-def _spread(path: Path, line: int, text: str, rest: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    parts, size = [text], 0
-    for part in rest:
-        parts.append(part)
-        if (size := size + len(part)) > _LARGEST_OBJECT:
-            raise InputError(f"{path}, line {line}: it is not one JSON object, as each line of a large log must be.")
-    text, decoder, end = "".join(parts), json.JSONDecoder(), 0
-    while start := re.compile(r"[^\s,\[\]]").search(text, end):
-        line += text.count("\n", end, start.start())
-        try:
-            value, end = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{path}, line {line}: it is not whole JSON ({getattr(error, 'msg', error)}). Write one object a line."
-            ) from None
-        yield line, value
-        line += text.count("\n", start.start(), end)
+    """Each JSON value with the line that it starts on. A value may run over several lines. A list gives its items."""
+    try:
+        for parsed in json_values(read_lines(path), skip="[]"):
+            yield parsed.line, parsed.value
+    except BadValue as bad:
+        raise InputError(
+            f"{path}, line {bad.line}: it is not whole JSON ({bad}). "
+            "Write one JSON object a line; if the log was cut short, remove this line."
+        ) from None

@@ -27,9 +27,14 @@ def read_text(path: Path, limit: int) -> str:
         raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
     if len(data) > limit:
         raise InputError(f"{path}: larger than the limit of {limit // 2**20} MiB. Split or shorten it.")
+    return decode(path, data)
+
+
+def decode(path: Path, data: bytes, cut: bool = False) -> str:
+    """The text of `data`, which came from `path`. If the file was `cut` short, so may its last character be."""
     encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=not cut)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 import subprocess
@@ -28,6 +29,12 @@ def test_a_text_file_has_one_prompt_a_line_and_changes_none(read):
 @pytest.mark.parametrize(("name", "text"), [(".CSV", TABLE), (".jsonl", LINES)])
 def test_encoding_and_line_ends_change_nothing(read, name, text, encoding):
     assert read(name, text.replace("\n", "\r\n").encode(encoding)) == NAMED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_packing_a_file_does_not_change_how_it_is_decoded(read, encoding):
+    data = "가 나 다\n".encode(encoding)  # in UTF-16, one byte of the first character is zero
+    assert read(".txt.gz", gzip.compress(data)) == read(".txt", data) == [Prompt("prompt 1", text="가 나 다")]
 
 
 @pytest.mark.parametrize(

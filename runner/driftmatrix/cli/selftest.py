@@ -23,8 +23,10 @@ from driftmatrix.records.ownership import is_taken, refuse_taken
 from driftmatrix.secret import scrubbed
 from driftmatrix.selftest.faults import KINDS
 from driftmatrix.selftest.operators import score
-from driftmatrix.selftest.operators.running import run_operator_trials
-from driftmatrix.selftest.running import run_trials
+from driftmatrix.selftest.operators.outcome import outcome_of
+from driftmatrix.selftest.operators.trials import module_trials
+from driftmatrix.selftest.result import result_of
+from driftmatrix.selftest.running import Runner
 from driftmatrix.selftest.score import passed, report
 from driftmatrix.selftest.trials import design
 from driftmatrix.session import Session
@@ -87,13 +89,15 @@ def selftest(words: Sequence[str]) -> int:
         command = scrubbed(
             shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith(("out=", "run=")))])
         )
+        runner = Runner(session, command)
         try:
             if plant == "operators":
-                outcomes = list(run_operator_trials(cell, session, healthy, faults, seed, command, run))
+                trials = module_trials(cell, session, healthy, faults, seed)
+                outcomes = [outcome_of(one, session) for one in runner.run(trials, run)]
                 text, right = score.report(outcomes), not any(map(score.is_wrong, outcomes))
             else:
                 drawn = design(cell, session, healthy, faults, kinds, seed)
-                results = list(run_trials(drawn.trials, session, command, run))
+                results = [result_of(one, runner) for one in runner.run(drawn.trials, run)]
                 text, right = report(results, cell.precision, drawn.impossible), passed(results)
         except RouteError as error:
             tell(f"driftmatrix: {error}")

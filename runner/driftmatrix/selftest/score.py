@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from driftmatrix.records.types import RequestRecord
+from driftmatrix.selftest.result import Result
 from driftmatrix.selftest.rivals import RIVALS
-from driftmatrix.selftest.running import Result
 
 Run = TypeVar("Run")
 

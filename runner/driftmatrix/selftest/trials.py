@@ -1,4 +1,4 @@
-"""Draws healthy and faulty runs, and puts each through the same audit as any cell."""
+"""Draws healthy runs, and runs with a fault of a known cause."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell
 from driftmatrix.prompts.requests import make_requests
 from driftmatrix.selftest.faults import KINDS, Site
-from driftmatrix.selftest.planted import Fault
+from driftmatrix.selftest.planted import Fault, PlantedRoute
 from driftmatrix.session import Session
 from driftmatrix.trace import Request
 
@@ -23,6 +23,9 @@ class Trial:
     fault: Fault
     cell: Cell
     requests: list[Request]
+
+    def route(self, session: Session) -> PlantedRoute:
+        return PlantedRoute(self.cell, session, self.fault)
 
 
 @dataclass(frozen=True)

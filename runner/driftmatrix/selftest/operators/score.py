@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from driftmatrix.selftest.operators.running import Outcome
+from driftmatrix.selftest.operators.outcome import Outcome
 from driftmatrix.selftest.operators.showing import WAYS
 from driftmatrix.selftest.score import rate, wrapped
 

@@ -12,7 +12,7 @@ run: $(VENV)/.run
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-# Real models, a browser, exporters, and runs that are killed.
+# Real models, a browser, exporters, runs that are killed, and checks that are repeated over many models.
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'slow and not engines and not llama' $(ARGS)
 

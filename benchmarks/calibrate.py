@@ -10,9 +10,10 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from typing import get_args
 
 from driftmatrix.checkpoint.locate import locate
-from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.bounds import BOUNDS, RatioName
 from driftmatrix.models.support import check_supported
 from driftmatrix.plan.cell import Cell
 from driftmatrix.prompts.requests import make_requests
@@ -27,10 +28,10 @@ def healthy(cell, producers, rng):
     producer = rng.choice(producers)
     cell = cell.but(prefill=producer, width=rng.choice([32, 48, 64]), padding=rng.choice(["right", "left"]))
     if producer == "transformers":
-        cell = cell.but(prefill_attention=rng.choice([None, "eager", "eager"]), batch=rng.choice([1, 2]))
+        cell = cell.but(**{"prefill.attention": rng.choice([None, "eager", "eager"]), "batch": rng.choice([1, 2])})
     elif producer != "graph":
         cell = cell.but(width=64)
-    return cell.but(prefill_precision="fp32" if rng.random() < 0.15 else cell.precision, concurrency=2)
+    return cell.but(concurrency=2, **{"prefill.precision": "fp32" if rng.random() < 0.15 else cell.precision})
 
 
 def main(model, precision, count, *producers):
@@ -52,7 +53,7 @@ def main(model, precision, count, *producers):
                 for ratio in judgement.ratios:
                     seen[ratio.name, cell.input + cell.output >= 16].append(ratio.ratio)
     print(model, precision, dict(verdicts))
-    for name, bound in BOUNDS.items():
+    for name, bound in ((name, BOUNDS[name]) for name in get_args(RatioName)):
         long, short = (max(seen[name, enough], default=0) for enough in (True, False))
         print(f"  {name:9} largest {long:5.2f}   under 16 tokens {short:5.2f}   bound {bound}")
 

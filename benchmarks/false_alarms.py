@@ -11,9 +11,10 @@ import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from driftmatrix.checkpoint.locate import locate
-from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.bounds import RatioName
 from driftmatrix.models.support import check_supported
 from driftmatrix.plan.cell import Cell
 from driftmatrix.prompts.requests import make_requests
@@ -57,7 +58,7 @@ def varied(run, cell, rng):
     cell = cell.but(width=rng.choice([32, 48, 64]), padding=rng.choice(["right", "left", "none"]), concurrency=2)
     if run.keys:
         return cell.but(padding=rng.choice(["right", "left"]), **run.keys)
-    return cell.but(prefill_attention=rng.choice([None, "eager", "eager"]), batch=rng.choice([1, 2]))
+    return cell.but(**{"prefill.attention": rng.choice([None, "eager", "eager"]), "batch": rng.choice([1, 2])})
 
 
 def judgements(name, prompts, share, folder):
@@ -65,7 +66,9 @@ def judgements(name, prompts, share, folder):
     check_supported(checkpoint := locate(run.model))
     session = Session.of(checkpoint, folder, 1024)
     _ = session.weights.shards  # fetches them
-    plain = Cell(run.model).but(precision=run.precision, prefill_precision=run.precision, prompts=prompts, output=16)
+    plain = Cell(run.model).but(
+        precision=run.precision, prompts=prompts, output=16, **{"prefill.precision": run.precision}
+    )
     for _ in range(round(run.requests * share / 2)):
         cell = plain.but(input=rng.choice(LENGTHS), requests=len(load_prompts(prompts)))
         requests = rng.sample(make_requests(cell, session.tokenizer, session.weights.shape.vocab), 2)
@@ -80,7 +83,7 @@ def main():
     parser.add_argument("--prompts", default="holdout")
     parser.add_argument("--share", type=float, default=1.0)
     given = parser.parse_args()
-    print("| run | requests | drift | inconclusive | other floors used |", " | ".join(BOUNDS), "|")
+    print("| run | requests | drift | inconclusive | other floors used |", " | ".join(get_args(RatioName)), "|")
     for name in given.names:
         verdicts, floors, largest = Counter(), Counter(), defaultdict(float)
         with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +95,7 @@ def main():
                 if judgement.verdict not in ("noise", "exact"):
                     print(f"  {request.name}, {len(request.ids)} tokens: {judgement.verdict}. {judgement.reason}")
         others = ", ".join(f"{way} {count}" for way, count in floors.items() if way) or "-"
-        ratios = (f"{largest[ratio]:.1f}" if ratio in largest else "-" for ratio in BOUNDS)
+        ratios = (f"{largest[ratio]:.1f}" if ratio in largest else "-" for ratio in get_args(RatioName))
         row = (name, verdicts.total(), verdicts["drift"], verdicts["inconclusive"], others, *ratios)
         print("|", " | ".join(map(str, row)), "|", flush=True)
 

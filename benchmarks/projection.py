@@ -18,7 +18,10 @@ from pathlib import Path
 from benchmarks.false_alarms import PYTHIA, SMALL
 from driftmatrix.check.cell import check_cell
 from driftmatrix.checkpoint.locate import locate
-from driftmatrix.explain.causes.projection import Projection
+from driftmatrix.explain.causes import CATALOGUE
+from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.evidence.output import Projection
+from driftmatrix.explain.hypothesis import fall_of
 from driftmatrix.plan.cell import Cell
 from driftmatrix.routes import make_route
 from driftmatrix.routes.paged.route import PagedRoute
@@ -67,8 +70,10 @@ def measure(name, make, cells, prompts):
         seconds.update(verdict=marks[-1] - marks[0] - result.live_seconds, search=time.perf_counter() - marks[-1])
         outcomes[result.leader.verdict, result.cause] += 1
         print(f"  {keys['input']} + {keys['output']}: {words(*result.said)}", flush=True)
-        for projection in map(Projection, () if name in FAULTY else cases):
-            falls.append(max((projection.fall(fault), words(fault.found)) for fault in projection.faults(gross=False)))
+        for case in () if name in FAULTY else cases:
+            clues = Clues(case, Projection(case), Effort.SLIGHT)
+            tried = (one for cause in CATALOGUE if cause.effort == Effort.SLIGHT for one in cause.hypotheses(clues))
+            falls.append(max((fall_of(one.change, clues.evidence), words(one.found)) for one in tried))
     return dict(outcomes), max(falls, default=None), f"search / verdict: {seconds['search'] / seconds['verdict']:.2f}"
 
 
@@ -83,13 +88,13 @@ def main():
             session = Session.of(locate(model := STOCK.get(name, SMALL)), Path(folder), 512)
             if name in STOCK:
                 cell, route = (
-                    Cell(model).but(prefill_attention="eager", prefill_precision="bf16", width=24),
+                    Cell(model).but(width=24, **{"prefill.attention": "eager", "prefill.precision": "bf16"}),
                     LogprobsOnly,
                 )
             else:
                 kind, flags = (HEALTHY | FAULTY)[name]
                 url = stack.enter_context(serving(kind, flags=flags))
-                cell, route = Cell(model).but(server="llamacpp", server_url=url), make_route
+                cell, route = Cell(model).but(server="llamacpp", **{"server.url": url}), make_route
 
             def make(cell=cell, route=route, session=session, **keys):
                 return route(cell.but(**keys), session)

@@ -4,11 +4,12 @@ With DRIFTMATRIX_TEST_DEVICE=cpu the same tests run without a GPU, which checks 
 """
 
 import os
+from typing import get_args
 
 import pytest
 import torch
 
-from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.bounds import BOUNDS, RatioName
 from tests.cells import audit, cli, live_rows, load
 from tests.reference.test_forcing import log_of
 from tests.tiny import save_tiny
@@ -48,7 +49,7 @@ def test_the_self_test_passes(model, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_healthy_routes_stay_within_the_bounds(model, precision):
-    worst, failed = dict.fromkeys(BOUNDS, 0.0), {}
+    worst, failed = dict.fromkeys(get_args(RatioName), 0.0), {}
     for name, keys in HEALTHY.items():
         record = audit(model, precision=precision, input=96, output=24, requests=6, **ON_DEVICE | keys)
         failed |= {} if record["verdict"] in ("exact", "noise") else {name: record["finding"]}

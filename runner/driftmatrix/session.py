@@ -11,7 +11,7 @@ from driftmatrix.models.support import placeholders
 from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.models.weights import Weights
 from driftmatrix.plan.cell import Cell
-from driftmatrix.reference.reference import Reference
+from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.reuse import Reuse
 
 Made = TypeVar("Made")
@@ -31,8 +31,8 @@ class Session:
         """A session for this checkpoint. It loads no weights yet."""
         return cls(Weights(checkpoint), Tokenizer(checkpoint), Reuse(reuse_mb * 2**20), out)
 
-    def reference(self, cell: Cell) -> Reference:
-        return Reference(cell, self.weights.claimed_by(cell), self.tokenizer, self.reuse, self.out)
+    def reference(self, cell: Cell) -> ModelReference:
+        return ModelReference(cell, self.weights.claimed_by(cell), self.tokenizer, self.reuse, self.out)
 
     def check_prompt(self, name: str, ids: Sequence[int]) -> None:
         """Refuses a prompt with placeholders: the reference would read them as text, and call a healthy live wrong."""

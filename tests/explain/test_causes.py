@@ -1,5 +1,6 @@
 """Dumps made with transformers and torch alone, so that no fault shares code with the fit that must find it."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,6 @@ import torch
 from transformers import DynamicCache
 
 from driftmatrix.explain import causes
-from driftmatrix.explain.causes import dtype_bits, mask
 from driftmatrix.kv import spool
 from driftmatrix.selftest.faults import KINDS
 from tests.cells import SMOLLM2, load
@@ -160,9 +160,11 @@ def bench(tiny, tmp_path):
     return Bench(tiny(), tmp_path)
 
 
-def test_every_cause_is_registered_and_planted_by_the_self_test():
-    files = {path.stem for path in Path(causes.__file__).parent.glob("*.py") if "\ndef in_" in path.read_text()}
-    assert files == set(causes.CAUSES) == set(KINDS)
+def test_every_file_of_causes_is_in_the_catalogue_and_the_self_test_plants_none_without_one():
+    folder = Path(causes.__file__).parent
+    files = {path.stem for path in folder.glob("*.py")} - {"__init__", "angles", "plugin"}
+    catalogue = (folder / "__init__.py").read_text().partition("STATES = ")[2]
+    assert files == set(re.findall(r"Cause\((?:_from_cache\()?(\w+)\.", catalogue)) >= set(KINDS)
 
 
 @pytest.mark.parametrize(("cause", "fitted", "make"), FAULTS, ids=[f"{cause}-{fitted}" for cause, fitted, _ in FAULTS])
@@ -229,11 +231,10 @@ def test_the_search_works_on_an_fp32_file_and_on_a_cache_that_waits_on_disk(tiny
 
 
 def test_a_cause_that_raises_costs_no_other(bench, monkeypatch):
-    def fail(_span):
+    def fail(_clues):
         raise MemoryError("no room")
 
-    for module in (dtype_bits, mask):
-        monkeypatch.setattr(module, "in_cache", fail)
+    monkeypatch.setattr(causes, "CATALOGUE", (causes.Cause(fail), *causes.CATALOGUE, causes.Cause(fail)))
     assert bench.audited(bench.kv()[:, :, [2, 0, 1]])["cause"] == "head_order"
     assert "Part of the search failed: MemoryError" in bench.audited(-bench.kv())["finding"]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from driftmatrix.explain.causes import projection
+from driftmatrix.explain.evidence import output
 from tests.cells import audit, load, requests_of
 
 PROMPT, STEPS = 40, 20
@@ -19,8 +19,21 @@ class Fp8Cache(DynamicCache):
 
 
 @torch.no_grad()
-def log_of(model, folder, config=None, positions=lambda at: at, sees=None, cache=DynamicCache, dtype=torch.bfloat16):
+def log_of(
+    model,
+    folder,
+    config=None,
+    positions=lambda at: at,
+    sees=None,
+    cache=DynamicCache,
+    dtype=torch.bfloat16,
+    spoil=None,
+    processed=lambda logits, _seen: logits,
+    listed=10,
+):
     module, lines = load(model, dtype, **config or {}), []
+    for layer in module.model.layers if spoil else ():
+        spoil(layer)
     for request in requests_of(model, input=PROMPT, requests=3):
         kept, fed, outputs, top = cache(), list(request.ids), [], []
         while len(outputs) < STEPS:
@@ -30,7 +43,8 @@ def log_of(model, folder, config=None, positions=lambda at: at, sees=None, cache
             if sees:
                 hidden = ~sees(columns[past:, None], columns[None])
                 given["attention_mask"] = (hidden * torch.finfo(dtype).min).to(dtype)[None, None]
-            best = module(torch.tensor([fed]), **given).logits[0, -1].float().log_softmax(-1).topk(10)
+            best = module(torch.tensor([fed]), **given).logits[0, -1].float()
+            best = processed(best, outputs).log_softmax(-1).topk(listed)
             top.append(dict(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
             outputs += (fed := [int(best.indices[0])])
         lines.append(json.dumps({"prompt_ids": request.ids, "output_ids": outputs, "top_logprobs": top}))
@@ -60,6 +74,11 @@ def cause_in(record):
         ({"sees": lambda q, k: (k <= q) | (k < PROMPT)}, "mask", {}),
         ({"sees": lambda q, k: (k <= q) & ((q >= PROMPT) | (k // 32 == q // 32))}, "mask", {"piece": 32}),
         ({"cache": Fp8Cache}, "kv_quantized", {}),
+        (
+            {"spoil": lambda layer: setattr(layer.self_attn, "scaling", layer.self_attn.scaling * 0.7)},
+            "attention_scale",
+            {"factor": 0.7},
+        ),
     ],
 )
 def test_a_fault_of_computation_is_named_and_fitted(tiny, tmp_path, fault, cause, fitted):
@@ -77,13 +96,62 @@ def test_a_fault_under_the_bound_is_found_by_its_pattern(tiny, tmp_path):
 
 @pytest.mark.parametrize("config", [{}, {"attn_implementation": "eager"}])
 def test_a_healthy_log_costs_a_few_passes_over_one_request(tiny, tmp_path, monkeypatch, config):
-    passes, own = [], projection.run_pass
-    monkeypatch.setattr(projection, "run_pass", lambda *args, **named: passes.append(args[1]) or own(*args, **named))
+    passes, own = [], output.run_pass
+    monkeypatch.setattr(output, "run_pass", lambda *args, **named: passes.append(args[1]) or own(*args, **named))
     assert audit(tiny(), **log_of(tiny(), tmp_path, config))["verdict"] == "noise"
     assert 0 < sum(map(len, passes)) <= 6 * (PROMPT + STEPS)
 
 
-@pytest.mark.parametrize("config", [{"hidden_act": "relu"}, {"num_hidden_layers": 2}])
-def test_a_fault_of_another_kind_gets_no_name(tiny, tmp_path, config):
-    record = audit(tiny(), **log_of(tiny(), tmp_path, config))
-    assert (record["verdict"], record["cause"]) == ("drift", "unexplained")
+@pytest.mark.parametrize(
+    ("fault", "cause", "words"),
+    [
+        (
+            {"config": {"hidden_act": "relu"}},
+            "activation",
+            "in model.layers.*.mlp.act_fn, that is in every layer, it applies ReLU",
+        ),
+        ({"config": {"hidden_act": "gelu"}, "dtype": torch.float32}, "activation", "it applies GELU"),
+        (
+            {"spoil": lambda layer: layer.post_attention_layernorm.weight.add_(1)},
+            "norm_offset",
+            "post_attention_layernorm",
+        ),
+        ({"spoil": lambda layer: layer.mlp.down_proj.weight[:, 64:].zero_()}, "lost_shard", "*.mlp.down_proj"),
+    ],
+)
+def test_a_fault_of_one_module_in_every_layer_is_named_with_that_module(tiny, tmp_path, fault, cause, words):
+    record = audit(tiny(), **log_of(tiny(), tmp_path, **fault))
+    assert (record["verdict"], record["cause"], words in record["finding"]) == ("drift", cause, True), record["finding"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"config": {"num_hidden_layers": 2}},
+        {"config": {"hidden_act": "tanh"}},
+        {"spoil": lambda layer: layer.mlp.up_proj.weight.mul_(torch.randn_like(layer.mlp.up_proj.weight) * 0.3 + 1)},
+    ],
+)
+def test_a_fault_of_another_kind_gets_no_name(tiny, tmp_path, fault):
+    torch.manual_seed(0)
+    record = audit(tiny(), **log_of(tiny(), tmp_path, **fault))
+    assert (record["verdict"], record["cause"]) == ("drift", "unexplained"), record["finding"]
+    assert "failed" not in record["finding"]
+
+
+def with_presence(logits, seen):
+    return logits.index_add(0, torch.tensor(sorted(set(seen)), dtype=torch.long), torch.full((len(set(seen)),), -0.6))
+
+
+@pytest.mark.parametrize("listed", [1, 5, 20])
+@pytest.mark.parametrize("temperature", [0.3, 0.9, 2.0])
+def test_logprobs_after_an_inherited_temperature_give_it_away(tiny, tmp_path, temperature, listed):
+    log = log_of(tiny(), tmp_path, processed=lambda logits, _seen: logits / temperature, listed=listed)
+    record = audit(tiny(), **log)
+    assert record["cause"] == "sampling", record["finding"]
+    assert cause_in(record)["parameters"]["value"] == pytest.approx(temperature, rel=0.03)
+
+
+def test_so_do_logprobs_after_a_penalty(tiny, tmp_path):
+    record = audit(tiny(), **log_of(tiny(), tmp_path, processed=with_presence))
+    assert (record["cause"], "presence penalty of 0.6" in record["finding"]) == ("sampling", True), record["finding"]

@@ -10,7 +10,7 @@ from driftmatrix.judge.logits import margin_in_steps, mean_kl
 from driftmatrix.judge.ratio import Ratio
 from driftmatrix.judge.roundings import despite_flips, reconsidered
 from driftmatrix.judge.tokens import first_difference
-from driftmatrix.judge.weighing import Scales
+from driftmatrix.judge.weighing import Judge
 from driftmatrix.models.numerics import NUMERICS
 from driftmatrix.statement import state
 from driftmatrix.trace import Request, Trace
@@ -125,17 +125,15 @@ def test_the_first_decoded_token_gets_no_allowance():
     live = noisy(2)
     live.kv[2][0][1, 150] += 15 * NOISE
     slots = judged(live).slots.span(150, None)
-    assert (slots.first_off(), Scales(NUMERICS["bf16"]).drifting([slots], leads=False)) == ((2, 0, 1, 0), [True])
+    assert (slots.first_off(), Judge(NUMERICS["bf16"]).drifting([slots], leads=False)) == ((2, 0, 1, 0), [True])
 
 
 def test_advice_never_sends_a_run_in_fp32_to_fp32():
     near = [Ratio("logits", 2.7, 2.1, 3.5, PLACE)], [Ratio("slot", 20, 15, 25, PLACE)]
     for ratios, experts in zip(near, (False, True), strict=True):
-        coarse, fine = (
-            words(Scales(NUMERICS[name], experts).weigh(ratios, None, None)[1]) for name in ("bf16", "fp32")
-        )
+        coarse, fine = (words(Judge(NUMERICS[name], experts).weigh(ratios, None, None)[1]) for name in ("bf16", "fp32"))
         assert ("FP32" in coarse, "FP32" in fine) == (True, False)
-    assert "wider" not in words(Scales(NUMERICS["fp32"]).without_floor(PLACE))
+    assert "wider" not in words(Judge(NUMERICS["fp32"]).without_floor(PLACE))
 
 
 def test_padding_past_the_tokenizers_ids_carries_no_weight():

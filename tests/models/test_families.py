@@ -33,6 +33,7 @@ SHAPED = {"width": 16, "padding": "left", "batch": 2, "concurrency": 2, "output"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_the_built_in_route_passes_and_says_which_axes_it_could_not_honour(any_model, family):
     model, (attending, kinds, unhonoured) = any_model(family), FAMILIES[family]
     record, shape = audit(model, **SHAPED), session(model).weights.shape
@@ -82,10 +83,14 @@ def test_kept_traces_of_a_hybrid_carry_its_states_and_are_judged_alike(any_model
     assert rows[0]["ratios"] == first["ratios"]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma3n_text", "llama4_text"])
-def test_no_search_for_a_cause_fails_on_any_evidence(any_model, family, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "gemma3n_text", "llama4_text", "bloom", "deepseek_v32", "phimoe", "git", "minimax", "xlm"]
+)
+def test_no_search_for_a_cause_fails_on_any_evidence_or_blames_a_healthy_model(any_model, family, tmp_path):
     records = dict(searched(any_model(family), tmp_path))
     assert [failure for record in records.values() for failure in failures_in(record)] == []
+    assert {record["verdict"] for name, record in records.items() if "healthy" in name} <= {"noise", "exact"}
     assert records["damaged activations"]["verdict"] == "drift"
 
 

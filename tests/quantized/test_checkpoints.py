@@ -49,6 +49,7 @@ def test_compressed_tensors_weights_are_those_that_transformers_ends_up_with(nam
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_makers_checkpoint_is_a_faithful_conversion_and_its_own_output_is_no_drift(name, tmp_path):
     record = audit(str(FOLDER / name), quant_source=SOURCE, **makers_trace(name, tmp_path))
     said = {one["kind"]: one for one in record["requests"][0]["statements"]}

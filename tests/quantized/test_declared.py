@@ -74,6 +74,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("declared", CASES)
+@pytest.mark.slow
 def test_quantization_is_drift_until_it_is_declared_and_a_bug_on_top_still_is(tiny, tmp_path, declared):
     model, (key, value) = tiny("qwen3"), declared.replace(".", "_", 1).split("=")
     keys = trace(model, tmp_path, CASES[declared])
@@ -81,7 +82,8 @@ def test_quantization_is_drift_until_it_is_declared_and_a_bug_on_top_still_is(ti
     is_offered = declared.partition("=")[0] in record["finding"]
     is_confirmed = record["cause"] in ("kv_quantized", "weight_quantized")
     assert (record["verdict"], is_offered) == ("drift", is_confirmed), record["finding"]
-    assert (record := audit(model, **keys, **{key: value}))["verdict"] in ("noise", "exact"), record["finding"]
+    record = audit(model, **keys, **{key: value})
+    assert record["verdict"] in ("noise", "exact"), record["finding"]
     record = audit(model, **trace(model, tmp_path, CASES[declared], lose_attention), **{key: value})
     assert record["verdict"] in ("drift", "inconclusive") if "4" in value[-6:] else record["verdict"] == "drift"
 

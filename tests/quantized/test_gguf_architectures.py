@@ -147,6 +147,7 @@ def test_a_streamed_file_has_the_weights_of_a_loaded_one(source, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "starcoder2", "gemma3", "gemma4", "qwen35moe"])
+@pytest.mark.slow
 def test_the_sources_own_output_passes_against_its_file(source, tmp_path, name):
     file, trace = tiny_gguf(source(name), tmp_path / "tiny.gguf", "F32"), generated(load(source(name)))
     record = audit(str(file), quant_source=source(name), **save_trace(tmp_path / "trace", trace))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from driftmatrix.check import sift
+from driftmatrix.check import worst
 from driftmatrix.models import linear
 from driftmatrix.models.lockstep import Need, together, wait_for
 from driftmatrix.models.model import Model
@@ -57,6 +57,7 @@ def steps(monkeypatch):
 
 @pytest.mark.parametrize("same_bits", [True, False])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gptj", "mixtral", "mamba2"])
+@pytest.mark.slow
 def test_a_large_cell_has_the_first_differences_of_stock_generate(
     tiny, any_model, tmp_path, monkeypatch, family, same_bits
 ):
@@ -170,7 +171,7 @@ def test_requests_of_a_long_log_that_cannot_be_judged_hide_no_drift_and_never_pa
     tiny, tmp_path, monkeypatch, base, verdict
 ):
     changed = {"rope_parameters": {"rope_type": "default", "rope_theta": base}} if base else {}
-    keys, judge = log_of(log := tmp_path / "log.jsonl", tiny(), load(tiny(), **changed), 16, 1), sift.judge_against
+    keys, judge = log_of(log := tmp_path / "log.jsonl", tiny(), load(tiny(), **changed), 16, 1), worst.judge_against
     log.write_text(log.read_text() * 23)
 
     def failing(own, request, *more, **named):
@@ -178,7 +179,7 @@ def test_requests_of_a_long_log_that_cannot_be_judged_hide_no_drift_and_never_pa
             raise MemoryError("no room")
         return judge(own, request, *more, **named)
 
-    monkeypatch.setattr(sift, "judge_against", failing)
+    monkeypatch.setattr(worst, "judge_against", failing)
     record = audit(tiny(), **keys)
     assert (record["verdict"], "23 requests were read" in record["finding"]) == (verdict, True), record["finding"]
     assert ("2 error" in record["finding"], by_name(record, "verdict")["line 22"]) == (True, "error")

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from driftmatrix.check.record import run_cell
@@ -29,6 +30,7 @@ def outcomes(model, folder, reuse_mb):
     ]
 
 
+@pytest.mark.slow
 def test_neither_reuse_nor_spooling_changes_a_verdict_token_or_first_difference(tiny, tmp_path, monkeypatch):
     fresh = outcomes(tiny(), tmp_path, 0)
     monkeypatch.setattr(spool, "IN_MEMORY", 1000)

@@ -54,6 +54,7 @@ def stock_logits(module):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "mixtral"])
+@pytest.mark.slow
 def test_a_streamed_model_has_stock_transformers_logits_and_the_ratios_of_the_whole_model(tiny, tmp_path, family):
     module = load(model := tiny(family, shard="100KB"))
     assert_streams_as(model, PROMPT, stock_logits(module))
@@ -63,6 +64,7 @@ def test_a_streamed_model_has_stock_transformers_logits_and_the_ratios_of_the_wh
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "gemma3", "gemma4", "gpt_oss", "zamba2"])
+@pytest.mark.slow
 def test_also_for_hybrids_experts_and_wrappers(any_model, tmp_path, family):
     module = load_any(model := any_model(family), torch.float32)
     assert_streams_as(model, PROMPT, stock_logits(module))

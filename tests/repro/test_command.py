@@ -101,6 +101,7 @@ def test_another_readme_is_never_written_over(failing, tmp_path, capsys):
         ("llama", "lm_head", ".", "lm_head"),
     ],
 )
+@pytest.mark.slow
 def test_a_recording_gives_its_ids_and_its_module(tiny, tmp_path, family, path, pattern, operator):
     tensors, shown = run(tiny(family), reweigh(path, noisy))
     found, readme = reproduced(judged(tiny(family), tmp_path, tensors, only(shown, pattern)), tmp_path)

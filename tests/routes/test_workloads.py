@@ -80,6 +80,7 @@ def test_a_request_that_was_refused_was_not_cancelled_however_late_the_refusal(t
     assert (record["verdict"], "was refused, so no cancellation" in record["finding"]) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_a_request_that_ended_first_was_not_cancelled(tiny, fake):
     """The server is slow until the long request has been sent whole, and from then on answers from memory."""
     with fake("vllm") as server:
@@ -115,6 +116,7 @@ def test_a_sampled_cell_gets_a_warm_request_too(tiny, fake):
     assert (bad["verdict"], "only on a cache hit" in bad["finding"]) == ("drift", True)
 
 
+@pytest.mark.slow
 def test_an_engine_that_is_wrong_on_a_prompt_that_it_has_seen(tiny, tmp_path):
     (tmp_path / "caching.py").write_text(
         "import torch, transformers\n"

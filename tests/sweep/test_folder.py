@@ -80,7 +80,7 @@ def test_cores_and_gpus_are_divided_among_workers(monkeypatch):
 
 def test_workers_see_every_gpu_where_a_cell_needs_more_than_their_share(monkeypatch):
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "0,1")
-    needed = _gpus_named(Cell("a").but(device="cuda:1", prefill_device="cuda:0"))
+    needed = _gpus_named(Cell("a").but(**{"device": "cuda:1", "prefill.device": "cuda:0"}))
     assert ["CUDA_VISIBLE_DEVICES" in hardware.environment(None, 1, 2, least) for least in (1, needed)] == [True, False]
 
 

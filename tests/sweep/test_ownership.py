@@ -76,6 +76,7 @@ def test_a_file_that_appears_during_a_run_is_kept(tmp_path):
     assert "My own" in (tmp_path / "new" / "audit.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_reproducer_that_the_user_has_edited_is_not_replaced(tiny, tmp_path):
     engine = f"engine={ROOT}/tests/engines.py:Faulty"
     cli(

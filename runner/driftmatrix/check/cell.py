@@ -1,33 +1,35 @@
 """The check of one cell, on any route. It writes nothing down."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
 import torch
 
-from driftmatrix.check.closer import Inspected, closer_look
-from driftmatrix.check.live import Runs, recorded_runs, run_live
+from driftmatrix.check.findings import Finding, failure
 from driftmatrix.check.pool import Pool
 from driftmatrix.check.quantization import quantized, with_quantization
 from driftmatrix.check.request import Watch, check_request
 from driftmatrix.check.result import CellResult, RequestResult, urgency
-from driftmatrix.check.sift import severity, sift
+from driftmatrix.check.runs import Runs, run_live
+from driftmatrix.check.searches import Inspected, with_searches
+from driftmatrix.check.serving import Served, serve
 from driftmatrix.check.traffic import summed_up
-from driftmatrix.check.workloads import run_workload
+from driftmatrix.check.worst import Kept, keep_worst, looking_ahead
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.case import Case
 from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.support import device_name
 from driftmatrix.records.provenance import this_machine
 from driftmatrix.records.types import Provenance
-from driftmatrix.reference.forcing import in_batches
 from driftmatrix.reference.judging import judge_against
-from driftmatrix.reference.reference import Reference
+from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.weight_grid import with_live_grid
-from driftmatrix.routes.route import Answers, Route
+from driftmatrix.routes.abilities import Observes
+from driftmatrix.routes.route import Route
 from driftmatrix.statement import state
 from driftmatrix.trace import Request, Trace
 from driftmatrix.trace.check import check_trace
@@ -45,80 +47,78 @@ def check_cell(
         cell.precision, cell.floor_precision, *[cell.prefill.precision] * cell.applies("prefill")
     )
     route.start(provenance := _provenance(reference))
-    pool, started = Pool(pools_positions="stream" in route.abilities), time.perf_counter()
-    sifted = None
-    if "stream" in route.abilities:
-        reference = _settled(reference, route.recorded())
-        sifted = sift(route, reference, pool)
-    traffic = None if cell.workload == "single" else run_workload(route, requests or route.requests())
-    if sifted:
-        served = recorded_runs(sifted.kept, route)
-    else:
-        served = traffic.served if traffic else run_live(route, requests or route.requests())
-    seconds = time.perf_counter() - started
-    if not (cell.applies("prefill") or "replay" in route.abilities):  # those two decode with the reference
-        answers = ((request, trace) for request, runs in served.items() for trace in runs.distinct)
-        reference = reference if sifted else _settled(reference, answers)
-        reference = reference.for_tokens(sum(len(request.ids) + request.output for request in served))
-    reruns: dict[str, dict[Request, Trace]] = {}
-    severities: dict[Request, tuple[int, bool, float]] = {}
-    worst_runs: dict[Request, Trace] = {}
 
-    def judged(request: Request, trace: Trace) -> Case:
-        judgement = judge_against(reference, request, trace)
-        severities[request] = severity(judgement)
-        return Case(
-            route, reference, request, list(served), trace, judgement, reference.expected(request, trace), reruns
-        )
+    served = serve(route, requests)
+    reference = _with_found_grid(reference, route, served)
+    kept = keep_worst(served, reference, pool := Pool(pools_positions=served.is_recording))
+    reference = _sized(reference, route, kept)
 
-    def watched(case: Case) -> dict[str, object] | None:
-        worst_runs[case.request] = case.live
-        return watch(case)
+    cases = _Cases(route, reference, list(kept.runs), watch)
+    results = [*kept.failed, *(cases.checked(*one, pool) for one in looking_ahead(reference, kept.runs.items()))]
+    results = [pool.added_to(result) for result in results]
+    results, traffic_notes = summed_up(served.traffic, route, results, partial(judge_against, reference))
+    results = with_searches(results, cases.worst_runs, cases.judged, inspected)
 
-    results = list(sifted.failed if sifted else ())
-    for request, runs in _with_passes(reference, served):
-        try:
-            result = (
-                check_request(runs, partial(judged, request), pool, watched)
-                if runs.distinct
-                else RequestResult(request)
-            )
-            results.append(result.after(runs.failure) if runs.failure else result)
-        except Exception as error:
-            results.append(RequestResult(request).after(error))
-    results, notes = list(map(pool.settled, results)), route.notes()
-    if traffic:
-        results, more = summed_up(traffic, route, results, partial(judge_against, reference))
-        notes += more
-    read = len(results) + (sifted.others.total() if sifted else 0)
-    if sifted and read > 1:
-        results.sort(key=lambda one: (-urgency(one)[0], severities.get(one.request, ())), reverse=True)
-    by_severity = sorted(results, key=lambda one: severities.get(one.request, ()), reverse=True)
-    ranked = results if sifted else sorted(by_severity, key=urgency)
-    if examined := closer_look([one for one in ranked if one.request in worst_runs], worst_runs, judged, inspected):
-        results = [examined if one.request == examined.request else one for one in results]
-    if sifted and read > 1:
-        notes.insert(0, sifted.counts([one.verdict for one in results], pool))
+    notes = [*route.notes(), *traffic_notes]
     notes += [state("note.streamed", ratio=PROJECTION.streamed_from_ratio)] * reference.cannot_decode
     provenance["precision"] |= quantized(reference)
-    whole = CellResult(results, tuple(notes), route.not_applied, provenance, seconds, read, worst_first=bool(sifted))
-    return with_quantization(whole, route.session, reference, worst_runs)
+    read = len(results) + kept.others.total()
+    result = CellResult(results, tuple(notes), route.not_applied, provenance, served.seconds, read)
+    return with_quantization(_listed(result, served, kept, pool), route.session, reference, cases.worst_runs)
 
 
-def _with_passes(reference: Reference, served: Mapping[Request, Runs]) -> Iterator[tuple[Request, Runs]]:
-    """Yields each request with its runs, once the forced passes of its batch have run."""
-    for batch in in_batches(served, lambda request: request, reference.weights.shape.vocab):
-        reference.look_ahead((request, trace) for request in batch for trace in served[request].distinct[:1])
-        yield from ((request, served[request]) for request in batch)
+@dataclass(frozen=True)
+class _Cases:
+    """Makes the cases of one cell's requests, and remembers each request's worst run for the searches."""
+
+    route: Route
+    reference: ModelReference
+    requests: list[Request]
+    watch: Watch
+    worst_runs: dict[Request, Trace] = field(default_factory=dict)
+    _reruns: dict[str, dict[Request, Trace]] = field(default_factory=dict)
+
+    def judged(self, request: Request, trace: Trace) -> Case:
+        judgement, own = judge_against(self.reference, request, trace), self.reference.expected(request, trace)
+        return Case(self.route, self.reference, request, self.requests, trace, judgement, own, self._reruns)
+
+    def checked(self, request: Request, runs: Runs, pool: Pool) -> RequestResult:
+        result = RequestResult(request)
+        try:
+            result = (
+                check_request(runs, partial(self.judged, request), pool, self._watched) if runs.distinct else result
+            )
+        except Exception as error:
+            return result.adding(failure(error))
+        return result.adding(failure(runs.failure) if runs.failure else None)
+
+    def _watched(self, case: Case) -> dict[str, object] | None:
+        self.worst_runs[case.request] = case.live
+        return self.watch(case)
 
 
-def _settled(reference: Reference, answers: Answers) -> Reference:
+def _with_found_grid(reference: ModelReference, route: Route, served: Served) -> ModelReference:
     """The reference with live's own grid for `quant.weights`, if live's first answer shows which grid that is."""
-    for request, trace in islice(answers, 1 if reference.weights.claim.weights else 0):
-        with suppress(RouteError):  # an answer that is not whole gets its error when it is judged
-            check_trace(trace, request, reference.weights.shape)
-            return with_live_grid(reference, request, trace)
+    if reference.weights.claim.weights and not route.decodes_with_reference:
+        for request, trace in islice(((one, trace) for one, runs in served.runs() for trace in runs.distinct), 1):
+            with suppress(RouteError):  # an answer that is not whole gets its error when it is judged
+                check_trace(trace, request, reference.shape)
+                return with_live_grid(reference, request, trace)
     return reference
+
+
+def _sized(reference: ModelReference, route: Route, kept: Kept) -> ModelReference:
+    tokens = sum(len(request.ids) + request.output for request in kept.runs)
+    return reference if route.decodes_with_reference else reference.for_tokens(tokens)
+
+
+def _listed(result: CellResult, served: Served, kept: Kept, pool: Pool) -> CellResult:
+    """Requests are listed as they were sent. A recording's are listed with the worst first, and counted."""
+    if not served.is_recording:
+        return result
+    ranked = sorted(result.requests, key=lambda one: (-urgency(one)[0], one.severity), reverse=True)
+    counts = [kept.counts([one.verdict for one in ranked], pool)] * (result.read > 1)
+    return replace(result, requests=ranked, notes=(*counts, *result.notes), worst_first=True)
 
 
 def record_cell(route: Route, keep: Callable[[int, Request, Trace], str]) -> CellResult:
@@ -128,21 +128,23 @@ def record_cell(route: Route, keep: Callable[[int, Request, Trace], str]) -> Cel
     for index, (request, runs) in enumerate(run_live(route, route.requests()).items()):
         result = RequestResult(request)
         try:
-            if index == 0 and route.cell.activations is True and "observe" in route.abilities and runs.distinct:
-                runs.distinct[0] = route.observed(request)
+            if index == 0 and route.cell.activations is True and runs.distinct and (able := route.offers(Observes)):
+                runs.distinct[0] = able.observed(request)
             for trace in runs.distinct:
                 check_trace(trace, request, route.session.weights.shape)
             if paths := [keep(index, request, trace) for trace in runs.distinct]:
                 said = state("recorded_only", model=route.cell.model, precision=route.cell.floor_precision)
-                result = RequestResult(request, "inconclusive", (said,), figures={"trace_files": paths})
+                result = RequestResult(
+                    request, (Finding("inconclusive", said, (said,)),), figures={"trace_files": paths}
+                )
         except Exception as error:
             runs.failure = error
-        results.append(result.after(runs.failure) if runs.failure else result)
+        results.append(result.adding(failure(runs.failure) if runs.failure else None))
     seconds = time.perf_counter() - started
     return CellResult(results, tuple(route.notes()), route.not_applied, provenance, seconds, len(results))
 
 
-def _provenance(reference: Reference) -> Provenance:
+def _provenance(reference: ModelReference) -> Provenance:
     cell, provenance = reference.cell, this_machine()
     provenance["revision"] = reference.weights.checkpoint.revision
     provenance["threads"] = torch.get_num_threads()

@@ -10,6 +10,7 @@ from driftmatrix.models.continuation import READS
 from driftmatrix.models.shortcut import lacks_arithmetic
 from driftmatrix.plan.cell import Cell
 from driftmatrix.reference.forcing import MOST_LOGITS
+from driftmatrix.routes.abilities import Recording
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import Statement, state
 
@@ -47,8 +48,8 @@ def estimate(routes: Sequence[Route]) -> Statement | None:
 
 def _tokens(route: Route) -> tuple[int, int, int]:
     """The number of tokens in all of the cell's prompts, in all of its outputs, and in its longest output."""
-    if route.cell.recorded:  # asking an engine for its abilities would load it
-        sizes = [(len(request.ids), request.output) for request, _ in route.recorded()]
+    if recording := route.offers(Recording):
+        sizes = [(len(request.ids), request.output) for request, _ in recording.recorded()]
         outputs = [output for _, output in sizes]
         return sum(prompt for prompt, _ in sizes), sum(outputs), max(outputs, default=0)
     cell = route.cell

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from driftmatrix.check.live import Runs
+from driftmatrix.check.runs import Runs
 from driftmatrix.explain.case import Case
 from driftmatrix.judge.divergence import finite
 from driftmatrix.judge.judgement import Yardstick
@@ -56,7 +56,7 @@ def figures(case: Case, runs: Runs, tokens_equal: bool) -> dict[str, Any]:
         "kv_map": _kv_map(slots) if slots else None,
         "states": [_state(one) for one in judgement.states],
         "repeats": {"count": len(runs.seconds), "bit_equal": runs.bit_equal, "tokens_equal": len(outputs) == 1},
-        "timings_comparable": tokens_equal and case.can("rerun") and bool(expected.seconds),
+        "timings_comparable": tokens_equal and case.route.reruns and bool(expected.seconds),
         "readback": live.readback,
         "served": {**live.served, "retries": runs.retries} if live.served else None,
         "rounding": yardstick.rounding if yardstick else None,
@@ -128,7 +128,7 @@ def _kv_map(slots: Slots) -> KvMap:
     def grid(values: Tensor) -> list[list[float | None]]:
         return [[finite(value, 3) for value in row] for row in values.tolist()]
 
-    worst, heads = slots.by_slot.amax(dim=(1, 2)), slots.by_head()
+    worst, heads = slots.peaks.amax(dim=(1, 2)), slots.by_head()
     size = -(-worst.shape[1] // _MAP_COLUMNS)
     columns = F.pad(worst, (0, -worst.shape[1] % size)).unflatten(1, (-1, size)).amax(-1)
     return {

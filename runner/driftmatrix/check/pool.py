@@ -1,14 +1,18 @@
 """Evidence that is too thin in any one request, added up over a cell's."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from driftmatrix.check.findings import Finding
 from driftmatrix.check.result import RequestResult
-from driftmatrix.explain.causes import of_choices
+from driftmatrix.explain.diagnosis import of_choices
 from driftmatrix.judge.bounds import BOUNDS, ENOUGH
 from driftmatrix.judge.choices import FALSE_ALARMS, Choices
 from driftmatrix.judge.judgement import Judgement
-from driftmatrix.statement import Statement, state
+from driftmatrix.statement import state
 from driftmatrix.verdict import Stage, Verdict
+
+_ONLY_CHOICES = ("choices.few", "choices.fit")
+"""The reasons for the verdict of a request that shows sampled ids alone."""
 
 
 @dataclass
@@ -32,25 +36,23 @@ class Pool:
             self.errors += float(judgement.steps.error.square().sum())
             self.floors += float(judgement.steps.floor.square().sum())
 
-    def verdict_for(self, verdict: Verdict, kind: str, sampled: bool) -> tuple[Verdict, Statement] | None:
-        """The pool's verdict for a request with this verdict and this kind of reason; None if its own stands."""
+    def finding_for(self, verdict: Verdict, kind: str | None, sampled: bool) -> Finding | None:
+        """What all requests together add for one that has this verdict and this kind of reason."""
         if sampled and verdict not in ("drift", "error"):
-            together = self.choices.weigh(FALSE_ALARMS)
-            if together[0] == "drift" or kind in ("choices.few", "choices.fit"):
-                return together
+            together, reason = self.choices.weigh(FALSE_ALARMS)
+            if together == "drift":
+                cause = of_choices(self.model_is_right)
+                stage: Stage = "decode" if self.model_is_right else "unexplained"
+                return Finding(together, reason, (reason, cause.stated), stage=stage, cause=cause)
+            if kind in _ONLY_CHOICES:
+                return Finding(together, reason, (reason,), settles=_ONLY_CHOICES)
         if kind == "few_positions" and self.pools_positions and self.positions >= ENOUGH:
-            ratio = (self.errors / self.floors) ** 0.5
-            return ("noise", state("within", ratio=ratio)) if ratio <= BOUNDS["logits"] else None
+            reason = state("within", ratio=(ratio := (self.errors / self.floors) ** 0.5))
+            return Finding("noise", reason, (reason,), settles=(kind,)) if ratio <= BOUNDS["logits"] else None
         return None
 
-    def settled(self, result: RequestResult) -> RequestResult:
-        pooled = result.reason and self.verdict_for(result.verdict, result.reason.kind, bool(result.request.sampler))
-        if not pooled:
-            return result
-        verdict, reason = pooled
-        said = tuple(reason if one is result.reason else one for one in result.said)
-        if verdict != "drift":
-            return replace(result, verdict=verdict, said=said)
-        cause = of_choices(self.model_is_right)
-        stage: Stage = "decode" if self.model_is_right else "unexplained"
-        return replace(result, verdict=verdict, said=(*said, cause.stated), reason=reason, stage=stage, cause=cause)
+    def added_to(self, result: RequestResult) -> RequestResult:
+        reason = result.decision.reason
+        return result.adding(
+            self.finding_for(result.verdict, reason.kind if reason else None, bool(result.request.sampler))
+        )

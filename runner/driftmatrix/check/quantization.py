@@ -1,17 +1,18 @@
 """What a cell adds about quantization: what its floor holds, and with `quant.source`, the conversion and its cost."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
+from driftmatrix.check.findings import Decision, Finding, failure, note
 from driftmatrix.check.result import CellResult
 from driftmatrix.errors import RouteError
-from driftmatrix.explain.causes import Diagnosis
 from driftmatrix.explain.conversion import Conversion, compare_with_source
+from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.judge.cost import cost_of
 from driftmatrix.models.weights import Weights
 from driftmatrix.plan.checks import source_of
-from driftmatrix.reference.reference import Reference
+from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.scoring import run_pass
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
@@ -21,7 +22,7 @@ _REQUESTS, _POSITIONS = 16, 256
 """The cost is measured on the last positions of the first requests."""
 
 
-def quantized(reference: Reference) -> dict[str, str]:
+def quantized(reference: ModelReference) -> dict[str, str]:
     """What is quantized, as fields of a record's provenance."""
     claim, scheme = reference.weights.claim, reference.weights.loader.scheme
     stored = scheme and f"{scheme.format}, down to {scheme.bits} bits"
@@ -35,35 +36,42 @@ def quantized(reference: Reference) -> dict[str, str]:
 
 
 def with_quantization(
-    result: CellResult, session: Session, reference: Reference, runs: Mapping[Request, Trace]
+    result: CellResult, session: Session, reference: ModelReference, runs: Mapping[Request, Trace]
 ) -> CellResult:
-    leader = first = result.leader
-    if leader.verdict == "error":
+    first = result.leader
+    if first.verdict == "error":
         return result
-    leader = leader.noting(_in_the_floor(reference))
+    leader = first.adding(note(_in_the_floor(reference)))
     if reference.cell.quant.source:
-        try:
-            conversion, cost = _against_source(session, reference, runs)
-        except (RouteError, MemoryError) as error:
-            leader = leader.after(error)
-        else:
-            leader = leader.noting(conversion.summary).noting(cost)
-            if conversion.faults:
-                cause = Diagnosis("conversion", conversion.faults[0].found)
-                said = (conversion.finding, state("conversion.live", verdict=leader.verdict), *leader.said)
-                found = {"stage": "conversion", "cause": cause, "operator": conversion.faults[0].module}
-                leader = replace(leader, verdict="drift", said=said, examined=True, **found)  # type: ignore[arg-type]
-    return replace(result, requests=[leader if one is first else one for one in result.requests])
+        leader = leader.adding(*_of_conversion(leader.decision, session, reference, runs))
+    return replace(
+        result, requests=[replace(leader, examined=True) if one is first else one for one in result.requests]
+    )
 
 
-def _in_the_floor(reference: Reference) -> Statement | None:
+def _of_conversion(
+    live: Decision, session: Session, reference: ModelReference, runs: Mapping[Request, Trace]
+) -> Iterator[Finding]:
+    try:
+        conversion, cost = _against_source(session, reference, runs)
+    except (RouteError, MemoryError) as error:
+        yield failure(error)
+        return
+    yield note(conversion.summary, cost)
+    for fault in conversion.faults[:1]:
+        said = (conversion.finding, state("conversion.live", verdict=live.verdict), *live.said)
+        cause = Diagnosis("conversion", fault.found)
+        yield Finding("drift", said[0], said, stage="conversion", cause=cause, operator=fault.module)
+
+
+def _in_the_floor(reference: ModelReference) -> Statement | None:
     claim, keys = reference.weights.claim, quantized(reference)
     wide = [f"quant.{key}={keys[key]}" for key in ("weights", "kv", "activations") if key in keys]
     return state("note.quantized", keys=wide[claim.settled :], settled=claim.settled and wide[0]) if claim else None
 
 
 def _against_source(
-    session: Session, reference: Reference, runs: Mapping[Request, Trace]
+    session: Session, reference: ModelReference, runs: Mapping[Request, Trace]
 ) -> tuple[Conversion, Statement]:
     cell, device = reference.cell, reference.cell.reference_device
     source = session.once(("source", cell.quant.source), lambda: Weights(source_of(cell)))

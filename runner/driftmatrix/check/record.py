@@ -55,8 +55,8 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
             (one.first_difference for one in requests if one.first_difference is not None), default=None
         ),
         "tokens_equal": all(compared) if compared else None,
-        "stage": result.explained.stage,
-        "other_stages": list(result.explained.other_stages),
+        "stage": result.explained.decision.stage,
+        "other_stages": list(result.explained.decision.other_stages),
         "cause": result.cause,
         "operator": result.operator,
         "requests_read": result.read,
@@ -72,20 +72,20 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
 
 
 def _request(result: RequestResult, tokenizer: Tokenizer) -> RequestRecord:
-    request, cause = result.request, result.cause
+    request, decision, cause = result.request, result.decision, result.decision.cause
     fields = {
         "name": request.name,
         "prompt_ids": list(request.ids),
         "prompt_text": tokenizer.decode(request.ids),
         "expect": request.expect,
         "verdict": result.verdict,
-        "finding": words(*result.said, *result.notes),
-        "statements": as_json([*result.said, *result.notes]),
+        "finding": words(*decision.said, *decision.notes),
+        "statements": as_json([*decision.said, *decision.notes]),
         "evidence": list(result.evidence),
         "first_difference": result.first_difference,
         "tokens_equal": result.tokens_equal,
-        "stage": result.stage,
-        "other_stages": list(result.other_stages),
+        "stage": decision.stage,
+        "other_stages": list(decision.other_stages),
         "cause": cause
         and {
             "name": cause.name,

@@ -1,25 +1,29 @@
 """Judges and explains one request."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from driftmatrix.check.figures import figures
-from driftmatrix.check.live import Runs
+from driftmatrix.check.findings import Finding, failure, note
 from driftmatrix.check.pool import Pool
-from driftmatrix.check.result import RequestResult
+from driftmatrix.check.result import RequestResult, severity
+from driftmatrix.check.runs import Runs
 from driftmatrix.errors import RouteError, describe
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes import Diagnosis, diagnose
+from driftmatrix.explain.diagnosis import Diagnosis, diagnose
 from driftmatrix.explain.facts import Facts
 from driftmatrix.explain.observed import observe
 from driftmatrix.explain.probes import investigate
-from driftmatrix.explain.stages import explain_rerun
-from driftmatrix.judge.judgement import same_trace
+from driftmatrix.explain.probes.answer import Answer
+from driftmatrix.explain.stages import Explanation, explain_rerun
 from driftmatrix.judge.tokens import first_difference
+from driftmatrix.routes.abilities import Replays
+from driftmatrix.routes.route import Route
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Trace
-from driftmatrix.verdict import VERDICTS
+from driftmatrix.trace.sites import same_trace
+from driftmatrix.verdict import VERDICTS, Verdict
 
 Watch = Callable[[Case], dict[str, object] | None]
 """Called with each request's worst run. It may return more fields for the request's record."""
@@ -31,104 +35,122 @@ def check_request(runs: Runs, judged: Callable[[Trace], Case], pool: Pool, watch
     for repeat in repeats:
         pool.add(repeat.judgement)
     case = min(repeats, key=lambda one: (VERDICTS.index(one.judgement.verdict), _order(one.difference)))
-    cause = diagnose(case)
-    if case.can("replay") and cause and isinstance(offset := cause.parameters.get("offset"), int):
-        case = _replayed_from(offset, case, judged)
-        repeats, runs = [case], replace(runs, distinct=[case.live])
-    case, facts = _observed(case, repeats, cause)
+    cause, replay = diagnose(case), case.route.offers(Replays)
+    findings: list[Finding] = []
+    if replay and cause and isinstance(offset := cause.parameters.get("offset"), int):
+        case, done = _replayed_from(replay.from_offset(offset), case, judged)
+        repeats, runs, findings = [case], replace(runs, distinct=[case.live]), [note(state("note.offset", done=done))]
+    facts, failed = _observed(case, repeats, cause)
     explanation, answers = investigate(case, facts)
+    findings = [_measured(case, explanation, cause, failed), *findings, Finding(said=_replay(case) if replay else ())]
+    if case.judgement.verdict != "drift" and (rerun := _drifting_rerun(case, answers, judged)):
+        case, finding = rerun
+        runs, findings = replace(runs, distinct=[*runs.distinct, case.live]), [*findings, finding]
+    result = _result(case, runs, findings, answers)
+    try:
+        result.figures.update(figures(case, runs, bool(result.tokens_equal)) | (watch(case) or {}))
+    except Exception as error:
+        return result.adding(failure(error))
+    return result.adding(*_of_probes(answers, result.verdict))
 
-    drifted = ((name, one.rerun) for name, one in answers.items() if one.rerun and one.verdict == "drift")
-    for name, rerun in drifted if case.judgement.verdict != "drift" else ():
-        if (again := judged(rerun)).judgement.verdict == "drift":
-            cause, first = diagnose(again), case.judgement.verdict
-            case, facts = _observed(again, [again], cause)
-            explanation, runs = explain_rerun(name, first, facts), replace(runs, distinct=[*runs.distinct, rerun])
-            if name == "prefix_cache" and rerun.served and rerun.served["cached_tokens"] and not rerun.cold:
-                explanation = replace(explanation, said=[*explanation.said, state("only_warm", confirmed=True)])
-                notes = tuple(note for note in case.judgement.notes if note.kind != "note.cached")
-                case = replace(case, judgement=replace(case.judgement, notes=notes))
-            break
 
+def _measured(case: Case, explanation: Explanation, cause: Diagnosis | None, failed: Statement | None) -> Finding:
+    judgement = case.judgement
+    return Finding(
+        judgement.verdict,
+        judgement.reason,
+        (*explanation.said, *([cause.stated] if cause else [])),
+        (*judgement.notes, *filter(None, [failed])),
+        stage=explanation.stage,
+        other_stages=tuple(explanation.others),
+        cause=cause,
+        measures=True,
+    )
+
+
+def _drifting_rerun(
+    first: Case, answers: Mapping[str, Answer], judged: Callable[[Trace], Case]
+) -> tuple[Case, Finding] | None:
+    """The first run of live by a probe that drifts, which is as much live's work as the run that passed."""
+    for name, rerun in ((name, one.rerun) for name, one in answers.items() if one.rerun and one.verdict == "drift"):
+        on_a_hit = name == "prefix_cache" and bool(rerun.served and rerun.served["cached_tokens"]) and not rerun.cold
+        if (case := judged(rerun)).judgement.verdict == "drift":
+            cause = diagnose(case)
+            facts, failed = _observed(case, [case], cause)
+            finding = _measured(case, explain_rerun(name, first.judgement.verdict, facts), cause, failed)
+            if on_a_hit:  # which was the probe's aim, and needs no note
+                notes = tuple(one for one in finding.notes if one.kind != "note.cached")
+                finding = replace(finding, said=(*finding.said, state("only_warm", confirmed=True)), notes=notes)
+            return case, finding
+    return None
+
+
+def _of_probes(answers: Mapping[str, Answer], verdict: Verdict) -> Iterator[Finding]:
+    """What probes show of live itself: that its front end changes a prompt, or that it failed when it ran again."""
+    for name, answer in answers.items():
+        if answer.changed_prompt and verdict != "drift":
+            cause = Diagnosis("prompt_ids", answer.changed_prompt)
+            yield Finding("drift", answer.said, (answer.said,), stage="input", cause=cause)
+        if answer.live_failed:
+            yield failure(RouteError(f"Live failed when the {name} probe ran it again. {answer.said.values['text']}"))
+
+
+def _result(case: Case, runs: Runs, findings: Sequence[Finding], answers: Mapping[str, Answer]) -> RequestResult:
     outputs = [(trace, case.reference.expected(case.request, trace)) for trace in runs.distinct]
     differences = [first_difference(live.tokens, own.tokens or ()) for live, own in outputs if live.tokens]
     equal = all(live.text == own.text if live.tokens is None else live.tokens == own.tokens for live, own in outputs)
-    result = RequestResult(
+    return RequestResult(
         case.request,
-        case.judgement.verdict,
-        tuple(filter(None, [*explanation.said, cause.stated if cause else None, _replay(case)])),
-        case.judgement.notes,
+        tuple(findings),
         tuple(case.judgement.evidence),
         min(differences, key=_order, default=None),
         equal if case.judgement.evidence else None,
-        explanation.stage,
-        tuple(explanation.others),
-        cause,
         {name: replace(answer, rerun=None) for name, answer in answers.items()},
-        reason=case.judgement.reason,
-        ratios=tuple(case.judgement.ratios),
+        tuple(case.judgement.ratios),
+        severity(case.judgement),
     )
-    try:
-        result = replace(result, figures=figures(case, runs, equal))
-        result.figures.update(watch(case) or {})
-    except Exception as error:
-        return result.after(error)
-    for answer in answers.values():
-        if answer.changed_prompt and result.verdict != "drift":
-            found = Diagnosis("prompt_ids", answer.changed_prompt)
-            result = replace(
-                result, verdict="drift", said=(answer.said,), reason=answer.said, stage="input", cause=found
-            )
-    for name, answer in answers.items():
-        if answer.live_failed:
-            reason = answer.said.values["text"]
-            return result.after(RouteError(f"Live failed when the {name} probe ran it again. {reason}"))
-    return result
 
 
 def _each_judged(traces: Sequence[Trace], judged: Callable[[Trace], Case]) -> list[Case]:
     """A repeat that cannot be judged is an error, unless another drifts."""
-    cases, failure = [], None
+    cases, first_error = [], None
     for trace in traces:
         try:
             cases.append(judged(trace))
         except Exception as error:
-            failure = failure or error
-    if failure and all(case.judgement.verdict != "drift" for case in cases):
-        raise failure
+            first_error = first_error or error
+    if first_error and all(case.judgement.verdict != "drift" for case in cases):
+        raise first_error
     return cases
 
 
-def _replayed_from(offset: int, case: Case, judged: Callable[[Trace], Case]) -> Case:
+def _replayed_from(route: Route, case: Case, judged: Callable[[Trace], Case]) -> tuple[Case, bool]:
+    """The case as `route` replays it, and whether that could be done."""
     try:
-        case, done = judged(case.alone(case.route.from_offset(offset))), True
+        return judged(case.alone(route)), True
     except Exception:  # the positions may run past the end of a learned table
-        done = False
-    return replace(case, judgement=case.judgement.noting(state("note.offset", done=done)))
+        return case, False
 
 
-def _observed(case: Case, repeats: Sequence[Case], cause: Diagnosis | None) -> tuple[Case, Facts]:
-    """What live's own traces show. If that cannot be worked out, the case gains a note and keeps its verdict."""
+def _observed(case: Case, repeats: Sequence[Case], cause: Diagnosis | None) -> tuple[Facts, Statement | None]:
+    """What live's own traces show, and a note if that could not be worked out."""
     others, judgement = [one for one in repeats if one is not case], case.judgement
     try:
         facts = observe(case)
         erratic = any(case.far_from(one.live, one.judgement.verdict) for one in others)
     except Exception as error:
-        noted = judgement.noting(state("failed.stage", error=scrubbed(describe(error))))
         facts = Facts(judgement.verdict, judgement.reason, first_difference=case.difference, hidden=True)
-        return replace(case, judgement=noted), facts
+        return facts, state("failed.stage", error=scrubbed(describe(error)))
     erratic = erratic and not case.request.sampler
     unsteady = not case.request.sampler and not all(same_trace(case.live, one.live) for one in others)
     other_ids = bool(cause and cause.name == "prompt_ids")
-    return case, replace(facts, unsteady=unsteady, erratic=erratic, prompt_changed=other_ids)
+    return replace(facts, unsteady=unsteady, erratic=erratic, prompt_changed=other_ids), None
 
 
-def _replay(case: Case) -> Statement | None:
-    if not case.can("replay"):
-        return None
+def _replay(case: Case) -> tuple[Statement]:
     decode, count = case.reference.tokenizer.decode, (case.difference or 0) + 10
     live, own = (decode((trace.tokens or ())[:count]) for trace in (case.live, case.expected))
-    return state("replay", live=live, own=None if case.difference is None else own)
+    return (state("replay", live=live, own=None if case.difference is None else own),)
 
 
 def _order(difference: int | None) -> float:

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from driftmatrix.errors import describe
-from driftmatrix.explain.causes import Diagnosis
+from driftmatrix.check.findings import Decision, Finding, decide
 from driftmatrix.explain.probes.answer import Answer
-from driftmatrix.judge.ratio import Ratio
+from driftmatrix.judge.judgement import Judgement
+from driftmatrix.judge.ratio import Ratio, excess
 from driftmatrix.records.types import Provenance
-from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request
-from driftmatrix.verdict import VERDICTS, Evidence, Stage, Verdict
+from driftmatrix.verdict import VERDICTS, Evidence, Verdict
 
 _DETAIL = ("oracle_picks", "unsettled", "from_shape", "note.rounding", "note.one_request")
 _ONCE_NAMED = ("replay", "note.modules", "fault.prefill_shape", "fault.handover", "fault.decode", "fault.head")
+Severity = tuple[int, bool, float]
+"""A sort key that is larger for a worse request."""
 
 
 @dataclass(frozen=True)
@@ -24,38 +26,34 @@ class RequestResult:
     """What the check of one request found. It holds no tensors."""
 
     request: Request
-    verdict: Verdict = "error"
-    said: tuple[Statement, ...] = ()
-    notes: tuple[Statement, ...] = ()
+    findings: tuple[Finding, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     first_difference: int | None = None
     tokens_equal: bool | None = None
-    stage: Stage | None = None
-    other_stages: tuple[Stage, ...] = ()
-    cause: Diagnosis | None = None
     answers: dict[str, Answer] = field(default_factory=dict)
-    reason: Statement | None = None
-    """The statement in `said` that gives the verdict."""
-    operator: str | None = None
-    examined: bool = False
-    """The searches of `check/closer.py` were made on this request."""
     ratios: tuple[Ratio, ...] = ()
+    severity: Severity = (0, False, 0.0)
     figures: dict[str, Any] = field(default_factory=dict)
     """The measurements, as fields of its record. Nothing is decided from them."""
+    examined: bool = False
+    """The searches of `check/searches.py` were made on this request."""
+
+    @cached_property
+    def decision(self) -> Decision:
+        return decide(self.findings)
 
     @property
-    def cause_name(self) -> str | None:
-        return self.cause.name if self.cause else None
+    def verdict(self) -> Verdict:
+        return self.decision.verdict
 
-    def noting(self, note: Statement | None) -> "RequestResult":
-        return replace(self, notes=(*self.notes, note)) if note else self
+    def adding(self, *findings: Finding | None) -> "RequestResult":
+        return replace(self, findings=(*self.findings, *filter(None, findings)))
 
-    def after(self, failure: Exception) -> "RequestResult":
-        """Drift that was found stands whatever failed afterwards. Anything less is an error."""
-        reason = scrubbed(describe(failure))
-        if self.verdict == "drift":
-            return self.noting(state("failed.later", error=reason))
-        return replace(self, verdict="error", said=(state("text", text=reason),), notes=(), reason=None)
+
+def severity(judgement: Judgement) -> Severity:
+    """Too little evidence counts as less than an error near a bound."""
+    size = excess(judgement.ratios) if judgement.ratios else judgement.choices.against if judgement.choices else 0.0
+    return -VERDICTS.index(judgement.verdict), judgement.reason.kind not in ("few_positions", "choices.few"), size
 
 
 def urgency(one: RequestResult | Answer) -> tuple[int, float]:
@@ -75,42 +73,42 @@ class CellResult:
     worst_first: bool = False
     """Whether `requests` are already sorted with the worst first."""
 
-    @property
+    @cached_property
     def leader(self) -> RequestResult:
         """The request whose finding is the cell's: one with the worst verdict, and among those, with a cause."""
         first = self.requests[0] if self.worst_first else min(self.requests, key=urgency)
         worst = [first, *(one for one in sorted(self.requests, key=urgency) if one.verdict == first.verdict)]
         # A penalty can fit one request's ids by chance, so ids alone name a cause only if it fits them all.
-        named = [one for one in worst if one.operator or one.cause_name not in (None, "unexplained")]
+        named = [one for one in worst if one.decision.operator or one.decision.cause_name not in (None, "unexplained")]
         if len(named) < len(worst):
-            named = [one for one in named if one.evidence != ("ids",) or one.cause_name != "sampling"]
-        candidates = named or [one for one in worst if one.cause_name in (None, "unexplained")] or worst
+            named = [one for one in named if one.evidence != ("ids",) or one.decision.cause_name != "sampling"]
+        candidates = named or [one for one in worst if one.decision.cause_name in (None, "unexplained")] or worst
         return next((one for one in candidates if one.examined), candidates[0])
 
     @property
     def explained(self) -> RequestResult:
         """The request that sets its stage: the leader, or if that has none, the one that differs first."""
-        return self.leader if self.leader.stage else min(self.requests, key=lambda one: urgency(one)[1])
+        return self.leader if self.leader.decision.stage else min(self.requests, key=lambda one: urgency(one)[1])
 
     @property
     def cause(self) -> str | None:
-        return self.leader.cause_name
+        return self.leader.decision.cause_name
 
     @property
     def operator(self) -> str | None:
-        return self.leader.operator
+        return self.leader.decision.operator
 
     @property
     def said(self) -> list[Statement]:
         """The leader's finding, then one note of each kind that only other requests have."""
         leader = self.leader
-        others = {note.kind: (one, note) for one in reversed(self.requests) for note in one.notes}
-        for note in leader.notes:
+        others = {note.kind: (one, note) for one in reversed(self.requests) for note in one.decision.notes}
+        for note in leader.decision.notes:
             others.pop(note.kind, None)
         named = [state("of_request", name=one.request.name, said=note) for one, note in others.values()]
         notable = self.worst_first or leader.first_difference is not None or leader.verdict in ("drift", "inconclusive")
         whose = [state("in_request", name=leader.request.name)] * (notable and self.read > 1)
-        return [*whose, *leader.said, *self._beside_the_table(), *leader.notes, *named, *self.notes]
+        return [*whose, *leader.decision.said, *self._beside_the_table(), *leader.decision.notes, *named, *self.notes]
 
     def _beside_the_table(self) -> Iterator[Statement]:
         """Says which requests the table's figures come from, where they are not the leader's.
@@ -123,13 +121,13 @@ class CellResult:
             yield state(
                 "earliest", name=first.request.name, index=first.first_difference, also=urgency(leader)[1] < math.inf
             )
-        if leader.reason and leader.reason.kind == "beyond":
+        if leader.decision.reason and leader.decision.reason.kind == "beyond":
             shown = [(ratio, one) for one in self.requests for ratio in one.ratios if ratio.name != "choice"]
             ratio, one = max(shown, key=lambda pair: pair[0].ratio, default=(None, leader))
             if (
                 ratio
                 and math.isfinite(ratio.ratio)
-                and ratio.ratio > 1.01 * leader.reason.values["ratio"].values["ratio"]
+                and ratio.ratio > 1.01 * leader.decision.reason.values["ratio"].values["ratio"]
             ):
                 name = None if one is leader else one.request.name
                 yield state("largest", ratio=ratio.ratio, where=ratio.where, name=name)
@@ -140,7 +138,7 @@ class CellResult:
         leader = self.leader
         omitted = {*_DETAIL, *_ONCE_NAMED * (self.cause not in (None, "unexplained"))}
         omitted |= {"differs", "earliest"} if leader.verdict == "drift" else set()
-        if leader.operator or (leader.cause and leader.cause.name != "unexplained"):
+        if leader.decision.operator or (leader.decision.cause and leader.decision.cause.name != "unexplained"):
             omitted |= {"beyond", "largest"}  # the cause or the module says where, and the table has the size
         if not self.worst_first and all(one.kind in omitted for one in self._beside_the_table()):
             omitted.add("in_request")  # or else it matters which request is meant

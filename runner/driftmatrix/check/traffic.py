@@ -1,13 +1,14 @@
 """What a workload showed as a whole: whether the cache was hit, whether only hits fail, and whether the error grows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import median
 
+from driftmatrix.check.findings import Finding
 from driftmatrix.check.result import RequestResult
 from driftmatrix.check.workloads import Traffic
 from driftmatrix.errors import RouteError
 from driftmatrix.judge.judgement import Judgement
+from driftmatrix.routes.abilities import Warms
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
@@ -15,13 +16,15 @@ from driftmatrix.trace import Request, Trace
 _GROWTH = 1.5
 """The error must grow by this factor to count. Another draw of the same rounding can give a smaller change."""
 
-Judge = Callable[[Request, Trace], Judgement]
+_Judging = Callable[[Request, Trace], Judgement]
 
 
 def summed_up(
-    traffic: Traffic, route: Route, results: list[RequestResult], judge: Judge
+    traffic: Traffic | None, route: Route, results: list[RequestResult], judge: _Judging
 ) -> tuple[list[RequestResult], list[Statement]]:
     """The results in the order sent, each with what the traffic as a whole adds to it; and notes for the cell."""
+    if traffic is None:
+        return results, []
     cached = {request: _cached(runs.distinct[0]) for request, runs in traffic.served.items() if runs.distinct}
     warm = [count for request, count in cached.items() if request.shares]
     hits = sum(map(bool, warm))
@@ -32,16 +35,12 @@ def summed_up(
     drifting = [one for one in results if one.verdict == "drift"]
     were_warm = all(cached.get(one.request, 0) != 0 and one.request.shares for one in drifting)
     if were_warm and all(_passes_cold(route, one.request, results, judge) for one in drifting):
-        said = state("only_warm", confirmed=bool(hits))
-        results = [replace(one, said=(*one.said, said)) if one.verdict == "drift" else one for one in results]
+        only_warm = Finding(said=(state("only_warm", confirmed=bool(hits)),))
+        results = [one.adding(only_warm if one.verdict == "drift" else None) for one in results]
     no_hit = route.cell.workload != "long" and set(warm) == {0}
     if reason := traffic.untested or (state("no_hit") if no_hit else None):
-        results = [
-            replace(one, verdict="inconclusive", said=(reason,), reason=reason, stage=None)
-            if one.request.shares and one.verdict in ("noise", "exact")
-            else one
-            for one in results
-        ]
+        untested = Finding("inconclusive", reason, (reason,))
+        results = [one.adding(untested if one.request.shares else None) for one in results]
     return results, notes
 
 
@@ -49,12 +48,12 @@ def _cached(trace: Trace) -> int | None:
     return trace.served["cached_tokens"] if trace.served else None
 
 
-def _passes_cold(route: Route, request: Request, results: Sequence[RequestResult], judge: Judge) -> bool:
+def _passes_cold(route: Route, request: Request, results: Sequence[RequestResult], judge: _Judging) -> bool:
     """Whether the same ids passed on a cold cache, now or earlier.
 
     A longer or later prompt may fail for its own sake.
     """
-    if "warm" in route.abilities:
+    if route.offers(Warms):
         try:
             ((_, cold),) = route.serve([request])
         except RouteError:

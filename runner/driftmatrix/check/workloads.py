@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
-from driftmatrix.check.live import Runs
+from driftmatrix.check.runs import Runs
 from driftmatrix.errors import RouteError
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.plan.names import TURN_TOKENS, TURNS
 from driftmatrix.prompts.chats import rendered
-from driftmatrix.routes.route import Answer, Route
+from driftmatrix.routes.abilities import Cancels, Warms
+from driftmatrix.routes.route import Route
 from driftmatrix.statement import Statement
-from driftmatrix.trace import Request, Trace
+from driftmatrix.trace import Exchange, Request, Trace
 
 _LONGER = 4
 """The request that is to be cancelled asks for this many times the output."""
@@ -30,14 +31,15 @@ class Traffic:
         request = self.route.sendable(request)
         shared = (first_difference(request.ids, ids) for ids in self._seen)
         shares = max((len(request.ids) if count is None else count for count in shared), default=0)
-        return replace(request, name=f"{request.name} ({role})", shares=shares if shares > 1 else 0)  # not a BOS alone
+        shares = shares if shares > 1 else 0  # not a BOS alone
+        return replace(request, name=f"{request.name} ({role})", in_workload=True, shares=shares)
 
-    def send(self, request: Request, role: str) -> Answer:
+    def send(self, request: Request, role: str) -> Exchange:
         self.served[request := self.named(request, role)] = Runs()
         self.note(answers := list(self.route.serve([request])))
         return answers[0]
 
-    def note(self, answers: Sequence[Answer]) -> None:
+    def note(self, answers: Sequence[Exchange]) -> None:
         for request, trace in answers:
             self.served.setdefault(request, Runs()).add(trace, self.route.session.out)
             self._seen.append((*request.ids, *(trace.tokens or ())))
@@ -45,7 +47,7 @@ class Traffic:
 
 def run_workload(route: Route, requests: Sequence[Request]) -> Traffic:
     """A failure ends the traffic, and is that of the request that met it."""
-    traffic = Traffic(route.warm() if "warm" in route.abilities else route)
+    traffic = Traffic(warms.warm() if (warms := route.offers(Warms)) else route)
     try:
         _WORKLOADS[route.cell.workload](traffic, requests)
     except Exception as error:
@@ -125,14 +127,14 @@ def _branch(traffic: Traffic, requests: Sequence[Request]) -> None:
 
 
 def _cancel(traffic: Traffic, requests: Sequence[Request]) -> None:
-    if "cancel" not in traffic.route.abilities:
+    if not (route := traffic.route.offers(Cancels)):
         return _repeat(traffic, requests)
     dropped, *others = requests
     _, trace = traffic.send(dropped, "first")
     longer = replace(dropped, output=_LONGER * dropped.output)
     beside = [traffic.named(request, "beside a cancelled one") for request in others or [dropped]]
     traffic.served |= {request: Runs() for request in beside}
-    traffic.untested, answers = traffic.route.beside_cancelled(beside, longer, trace.seconds)
+    traffic.untested, answers = route.beside_cancelled(beside, longer, trace.seconds)
     traffic.note(answers)
     traffic.send(dropped, "after it was cancelled")
     for request in others:

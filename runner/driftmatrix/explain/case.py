@@ -9,7 +9,7 @@ from driftmatrix.errors import RouteError
 from driftmatrix.explain.facts import Control
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.divergence import diverge
-from driftmatrix.judge.judgement import Judgement, Yardstick, same_answer, same_trace
+from driftmatrix.judge.judgement import Judgement, Yardstick
 from driftmatrix.judge.logits import steps_apart
 from driftmatrix.judge.ratio import Ratio
 from driftmatrix.judge.slots import slot_errors
@@ -17,13 +17,17 @@ from driftmatrix.judge.states import state_errors, state_ratios
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.kv.cache import KV, same_bits, same_kv, states_of
 from driftmatrix.models.model import Model
+from driftmatrix.models.sites import Layout
+from driftmatrix.models.tapping import checked_layout
 from driftmatrix.plan.cell import Cell
 from driftmatrix.records.types import Divergence
 from driftmatrix.reference.judging import judge_against
-from driftmatrix.reference.reference import Reference
+from driftmatrix.reference.reference import ModelReference
+from driftmatrix.routes.abilities import Resumes
 from driftmatrix.routes.route import Ability, Route
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Prefilled, Request, Trace
+from driftmatrix.trace.sites import same_answer, same_trace
 from driftmatrix.verdict import Verdict
 
 
@@ -37,7 +41,7 @@ class DoesNotApplyError(Exception):
 @dataclass(frozen=True)
 class Case:
     route: Route
-    reference: Reference
+    reference: ModelReference
     request: Request
     requests: Sequence[Request]
     """All requests of the cell in order, this one among them."""
@@ -60,7 +64,8 @@ class Case:
     @property
     def models(self) -> tuple[Model, Model]:
         """The oracle, and the model that set the floor."""
-        return self.reference.oracle_model(), self.reference.floor_model(self.yardstick.rounding)
+        yardstick = self.judgement.yardstick
+        return self.reference.oracle_model(), self.reference.floor_model(yardstick.rounding if yardstick else None)
 
     @property
     def difference(self) -> int | None:
@@ -71,7 +76,12 @@ class Case:
     @property
     def recomputes(self) -> bool:
         """Whether the output crosses the length at which the model computes its whole cache again."""
-        return self.reference.weights.shape.recomputes(len(self.request.ids), len(self.live.tokens or ()))
+        return self.reference.shape.recomputes(len(self.request.ids), len(self.live.tokens or ()))
+
+    @property
+    def layout(self) -> Layout:
+        """The model's modules and the tensors between them. Raises NoLayoutError."""
+        return self.route.session.once("layout", lambda: checked_layout(self.reference.oracle_model()))
 
     @cached_property
     def divergence(self) -> Divergence | None:
@@ -91,15 +101,20 @@ class Case:
             raise DoesNotApplyError(self.cannot("cache"))
         return self.live.produced
 
-    def can(self, ability: Ability) -> bool:
-        return ability in self.route.abilities
+    def cannot(self, lack: str) -> Statement:
+        return state("cannot", route=self.route.label, ability=lack)
 
-    def cannot(self, ability: Ability | Literal["cache"]) -> Statement:
-        return state("cannot", route=self.route.label, ability=ability)
+    def needs(self, ability: type[Ability]) -> Ability:
+        """The route as one with this ability, without which the probe does not apply."""
+        if (able := self.route.offers(ability)) is None:
+            raise DoesNotApplyError(self.cannot(ability.__name__))
+        return able
 
-    def route_that_can(self, ability: Ability) -> Route:
-        if not self.can(ability):
-            raise DoesNotApplyError(self.cannot(ability))
+    @property
+    def rerunning(self) -> Route:
+        """The route, for a probe that applies only if live can be run again."""
+        if not self.route.reruns:
+            raise DoesNotApplyError(self.cannot("rerun"))
         return self.route
 
     def applies(self, key: str) -> bool:
@@ -111,9 +126,13 @@ class Case:
             self.reruns[name] = dict(serve())
         return self._answered(self.reruns[name])
 
-    def alone(self, route: Route, cache: Prefilled | None = None) -> Trace:
-        """Runs this request on `route` with no others beside it, from its prompt or from `cache`."""
-        return self._answered(dict(route.resume([self.request], [cache]) if cache else route.serve([self.request])))
+    def alone(self, route: Route) -> Trace:
+        """Runs this request on `route` with no others beside it."""
+        return self._answered(dict(route.serve([self.request])))
+
+    def resumed(self, route: Resumes, cache: Prefilled) -> Trace:
+        """As `alone`, from this cache."""
+        return self._answered(dict(route.resume([self.request], [cache])))
 
     def _answered(self, traces: Mapping[Request, Trace]) -> Trace:
         if self.request not in traces:

@@ -14,6 +14,7 @@ from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.judge.slots import slot_errors
 from driftmatrix.judge.tokens import first_end
 from driftmatrix.kv.cache import Layer, same_kv
+from driftmatrix.routes.abilities import Varies
 
 
 def observe(case: Case) -> Facts:
@@ -48,7 +49,7 @@ def observe(case: Case) -> Facts:
     spans = [slots.span(0, tokens), slots.span(tokens, None)][: 1 + has_heads(live.decoded_kv)] if slots else []
     if spans and not intact:
         spans[0] = slot_errors(sent, yardstick.oracle.kv, yardstick.floor.kv, yardstick.numerics.compute)
-    in_kv, in_states = yardstick.scales.drifting(spans), {one.final for one in judgement.states if one.off}
+    in_kv, in_states = yardstick.judge.drifting(spans), {one.final for one in judgement.states if one.off}
     cache_drifts, decoded_drifts = any(in_kv[:1]) or False in in_states, any(in_kv[1:]) or True in in_states
     if not live.produced:  # it shows only a part of its cache, and a part that is right says nothing of the rest
         return replace(facts, hidden=not cache_drifts, cache_drifts=cache_drifts)
@@ -57,7 +58,7 @@ def observe(case: Case) -> Facts:
     reshaped = shape_of(cell.width, tokens) != facts.reference_shape or bool(padded) or cell.batch > 1
     return replace(
         facts,
-        reshaped=reshaped and case.can("vary"),
+        reshaped=reshaped and bool(case.route.offers(Varies)),
         cache_differs=not same_kv(sent, expected.kv),
         cache_drifts=cache_drifts,
         handover_rounds=intact and sent is not live.kv and not all(map(_same_values, sent, live.kv)),
@@ -81,7 +82,7 @@ def _chooses_wrongly(case: Case) -> bool:
 def _first_step_drifts(steps: Steps | None) -> bool | None:
     if steps is None or steps.index[0] != 0:
         return None
-    return bool(steps.error[0] > BOUNDS["logits"] * steps.floor.max())
+    return bool(steps.peaks[0] > BOUNDS["logits"])
 
 
 def _same_values(sent: Layer, held: Layer) -> bool:

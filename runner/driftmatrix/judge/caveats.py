@@ -43,7 +43,9 @@ def _aborted(judgement: Judgement, why: Statement) -> Judgement:
 
 
 def _withheld(judgement: Judgement) -> Judgement:
-    if judgement.verdict not in ("noise", "exact") and (judgement.verdict == "drift" or not judgement.choices):
+    """A doubt that more evidence could settle is withheld too."""
+    may_pass = judgement.choices or judgement.reason.kind in ("few_positions", "maybe_router", "near_bound")
+    if judgement.verdict not in ("noise", "exact") and (judgement.verdict == "drift" or not may_pass):
         return judgement
     return replace(judgement, verdict="inconclusive", reason=state("withheld"), choices=None)
 

@@ -8,20 +8,22 @@ from torch import Tensor
 from driftmatrix.judge import logits as logit_metrics
 from driftmatrix.judge.bounds import CEILING, PROJECTION
 from driftmatrix.judge.choices import ALONE, Choices, choice_slack, choices_of, first_impossible
+from driftmatrix.judge.errors import HUGE
 from driftmatrix.judge.logits import Steps
 from driftmatrix.judge.logprobs import Excerpt, Processing, excerpts, logprobs_of, processings
 from driftmatrix.judge.ratio import Ratio
-from driftmatrix.judge.slots import HUGE, Slots, in_sequence, slot_errors
+from driftmatrix.judge.slots import Slots, in_sequence, slot_errors
 from driftmatrix.judge.states import StateError, state_errors, state_ratios
 from driftmatrix.judge.tokens import first_edit
-from driftmatrix.judge.weighing import Scales
-from driftmatrix.kv.cache import KV, same_bits, same_kv, states_of, token_count
+from driftmatrix.judge.weighing import Judge
+from driftmatrix.kv.cache import KV, states_of, token_count
 from driftmatrix.kv.shape import SIDES
 from driftmatrix.models.numerics import Numerics
 from driftmatrix.plan.names import Rounding
 from driftmatrix.sampler import Sampler
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
+from driftmatrix.trace.sites import same_trace, tensors_of
 from driftmatrix.verdict import Evidence, Verdict
 
 
@@ -44,8 +46,8 @@ class Yardstick:
     """After which of the sampler's settings live took its logprobs; None if they are raw."""
 
     @property
-    def scales(self) -> Scales:
-        return Scales(self.numerics, self.experts)
+    def judge(self) -> Judge:
+        return Judge(self.numerics, self.experts)
 
     def with_logits(self, oracle: Tensor, floor: Tensor) -> "Yardstick":
         return replace(self, oracle=replace(self.oracle, logits=oracle), floor=replace(self.floor, logits=floor))
@@ -79,8 +81,9 @@ class Judgement:
 
 
 def evidence_in(trace: Trace) -> list[Evidence]:
+    states = (read()[0] for site, read in tensors_of(trace).items() if site.kind == "state")
     shown: dict[Evidence, bool] = {
-        "kv": has_heads(trace.kv) or any(one.is_floating_point() for one in _states(trace)),
+        "kv": has_heads(trace.kv) or any(one.is_floating_point() for one in states),
         "logits": trace.logits is not None,
         "top_logprobs": any(trace.top or ()),
     }
@@ -89,30 +92,6 @@ def evidence_in(trace: Trace) -> list[Evidence]:
 
 def has_heads(kv: KV | None) -> bool:
     return any(len(key) for key, _ in kv or ())
-
-
-def _states(trace: Trace) -> list[Tensor]:
-    return [one for kv in (trace.kv, trace.decoded_kv) for one in states_of(kv).values()]
-
-
-def same_trace(a: Trace, b: Trace) -> bool:
-    """Whether two traces are bit-equal in all that both show."""
-    if a.tokens != b.tokens or a.top != b.top or (a.tokens is None and a.text != b.text):
-        return False
-    if a.logits is not None and b.logits is not None and not same_bits(a.logits, b.logits):
-        return False
-    return all(x is None or y is None or same_kv(x, y) for x, y in ((a.kv, b.kv), (a.decoded_kv, b.decoded_kv)))
-
-
-def same_answer(a: Trace, b: Trace) -> bool:
-    """Whether judging one of them is judging both: the same bits, the same parts, and the same said about them."""
-
-    def said(trace: Trace) -> object:
-        counts = trace.served and (trace.served["prompt_tokens"], trace.served["cached_tokens"])
-        parts = [part is None for part in (trace.logits, trace.kv, trace.decoded_kv)]
-        return trace.text, trace.prompt_ids, trace.readback, trace.unscored, trace.aborted, counts, parts
-
-    return said(a) == said(b) and same_trace(a, b)
 
 
 def prompt_change(request: Request, live: Trace) -> Statement | None:
@@ -146,7 +125,7 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
     assert oracle is not None and floor is not None
     forced = len(live.tokens) if request.sampler else forced  # no sampled token need be the best
     slots, states = cache_errors(live, yardstick), states_off(live, yardstick)
-    in_cache = _cache_not_finite(live, slots) or _state_not_finite(live, states)
+    in_cache = _cache_not_finite(live, slots, states)
     if place := in_cache or _logits_not_finite(live, yardstick):
         unbounded = Ratio("slot" if in_cache else "position", math.inf, math.inf, math.inf, place)
         return Judgement(
@@ -159,7 +138,7 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
         or _logits_not_finite(yardstick.oracle, yardstick)
         or _logits_not_finite(yardstick.floor, yardstick)
     ):
-        unfit = yardstick.scales.without_floor(state("far.not_finite", where=place))
+        unfit = yardstick.judge.without_floor(state("far.not_finite", where=place))
         return Judgement(*(_broken(live, forced) or ("inconclusive", unfit)), evidence, yardstick)
     yardstick = _with_processing(live, request.declared, yardstick)
     steps = step_errors(live, yardstick)
@@ -235,7 +214,7 @@ def _with_choices(measured: Judgement, tokens: tuple[int, ...], sampler: Sampler
 def weighed(judgement: Judgement) -> Judgement:
     """`judgement` with the verdict that its ratios give."""
     assert judgement.yardstick
-    verdict, reason = judgement.yardstick.scales.weigh(judgement.ratios, judgement.steps, judgement.slots)
+    verdict, reason = judgement.yardstick.judge.weigh(judgement.ratios, judgement.steps, judgement.slots)
     return _under_ceiling(replace(judgement, verdict=verdict, reason=reason, by_size=True))
 
 
@@ -251,17 +230,17 @@ def _under_ceiling(judgement: Judgement) -> Judgement:
     shares = logit_metrics.floor_shares(
         yardstick.oracle.logits, yardstick.floor.logits, yardstick.numerics.head, yardstick.vocab
     )
-    in_logits = yardstick.scales.logits_over_ceiling(shares)
-    if why := yardstick.scales.cache_over_ceiling(slots) if slots else in_logits:
+    in_logits = yardstick.judge.logits_over_ceiling(shares)
+    if why := yardstick.judge.cache_over_ceiling(slots) if slots else in_logits:
         return replace(
-            judgement, verdict="inconclusive", reason=yardstick.scales.without_floor(why), by_size=False, choices=None
+            judgement, verdict="inconclusive", reason=yardstick.judge.without_floor(why), by_size=False, choices=None
         )
     judgement = judgement.noting(in_logits and state("note.coarse_logits", why=in_logits))
     coarse = [one for one in judgement.states if one.share > CEILING]
     judgement = judgement.noting(
         state("note.coarse_states", where=coarse[0].where, count=len(coarse)) if coarse else None
     )
-    return judgement.noting(yardstick.scales.blind_heads(slots) if slots else None)
+    return judgement.noting(yardstick.judge.blind_heads(slots) if slots else None)
 
 
 def step_errors(live: Trace, yardstick: Yardstick) -> Steps | None:
@@ -304,20 +283,17 @@ def states_off(live: Trace, yardstick: Yardstick) -> tuple[StateError, ...]:
     return (*state_errors(first[0], first[1], first[2], dtype), *state_errors(last[0], last[1], last[2], dtype, True))
 
 
-def _state_not_finite(trace: Trace, errors: tuple[StateError, ...]) -> Statement | None:
-    for one in errors:
-        if not states_of(trace.decoded_kv if one.final else trace.kv)[one.name].double().isfinite().all():
-            return one.where
-    return None
-
-
-def _cache_not_finite(trace: Trace, slots: Slots | None) -> Statement | None:
-    if slots and trace.kv and (slots.error >= HUGE).any():
-        for part in (trace.kv, trace.decoded_kv or []):
-            for layer, sides in enumerate(part):
-                for name, side in zip(slots.sides, sides, strict=True):
-                    if not side.double().isfinite().all():
-                        return state("where.cache", layer=layer, side=name)
+def _cache_not_finite(trace: Trace, slots: Slots | None, states: tuple[StateError, ...]) -> Statement | None:
+    """The first place with NaN or infinity in K, V or a state. The tensors are read only if an error suggests one."""
+    if not any((errors.error >= HUGE).any() for errors in (slots, *states) if errors):
+        return None
+    places = {(one.name, one.final): one.where for one in states}
+    for site, read in tensors_of(trace).items():
+        for side in (side for side, tensor in enumerate(read()) if not tensor.double().isfinite().all()):
+            if slots and site.kind == "kv":
+                return state("where.cache", layer=site.name, side=slots.sides[side])
+            if place := places.get((str(site.name), site.decoded)):
+                return place
     return None
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from driftmatrix.judge.bounds import BOUNDS
-from driftmatrix.judge.ratio import Ratio, extreme, pooled, rms, rounding
+from driftmatrix.judge.errors import Errors, Rule, measure
+from driftmatrix.judge.ratio import Ratio, extreme, pooled, rms
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.statement import state
 from driftmatrix.trace import Trace
@@ -20,23 +21,17 @@ the logits of SmolLM2 and distilgpt2 span 45."""
 
 
 @dataclass(frozen=True)
-class Steps:
+class Steps(Errors):
     """RMS at each position that has evidence, in nats."""
 
+    rule = Rule("position")
     index: list[int]
-    error: Tensor
-    floor: Tensor
 
     def ratios(self, robust: bool = False) -> list[Ratio]:
         count, worst = len(self.index), int(self.error.argmax())
         return [
             pooled("logits", self.error, self.floor, state("where.steps", count=count), robust),
-            extreme(
-                "position",
-                float(self.error[worst] / self.floor.max()),
-                count,
-                state("where.step", step=self.index[worst]),
-            ),
+            extreme("position", float(self.peaks[worst]), count, state("where.step", step=self.index[worst])),
         ]
 
 
@@ -55,7 +50,8 @@ def counted_columns(oracle: Tensor, vocab: int | None = None) -> Tensor:
 
 def _floor(truth: Tensor, theirs: Tensor, dtype: torch.dtype) -> Tensor:
     """The reference's error over the last axis, and never less than that of storing the logits in `dtype`."""
-    return torch.maximum(rms(centred(theirs.double() - truth)), rounding(rms(truth.double()), dtype))
+    error = centred(theirs.double() - truth)
+    return measure(error, error, truth.double(), dtype)[1]
 
 
 def _counted_rows(oracle: Tensor, *others: Tensor, vocab: int | None) -> Iterator[list[Tensor]]:
@@ -70,10 +66,11 @@ def logit_errors(
 ) -> Steps:
     """The error and the floor at each step. Each tensor is `[steps, vocab]`."""
     rows = [
-        torch.stack([rms(centred(ours.double() - truth)), _floor(truth, theirs, dtype)])
+        torch.stack(measure(centred(ours.double() - truth), centred(theirs.double() - truth), truth.double(), dtype))
         for truth, ours, theirs in _counted_rows(oracle, live, reference, vocab=vocab)
     ]
-    return Steps(list(range(len(live))), *torch.stack(rows, dim=1))
+    error, floor, size = torch.stack(rows, dim=1)
+    return Steps(error, floor, size, list(range(len(live))))
 
 
 def floor_shares(oracle: Tensor, reference: Tensor, dtype: torch.dtype, vocab: int | None = None) -> Tensor:
@@ -100,27 +97,32 @@ def logprob_errors(
         if kept := {token: listed[token] for token, counts in zip(listed, counted, strict=True) if counts}:
             index.append(step)
             rows.append(torch.stack(_logprob_error(kept, oracle[step], reference[step], dtype)))
-    return Steps(index, *torch.stack(rows, dim=1)) if rows else None
+    if not rows:
+        return None
+    error, floor, size = torch.stack(rows, dim=1)
+    return Steps(error, floor, size, index)
 
 
 def _logprob_error(
     listed: Mapping[int, float], oracle: Tensor, reference: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """One step's error and floor, in nats."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One step's error, floor and size, in nats."""
     ids, ours = list(listed), torch.tensor(list(listed.values()), dtype=torch.float64)
     truth, theirs = (logits.double().log_softmax(-1) for logits in (oracle, reference))
     error, normaliser = ours - truth[ids], _normaliser_error(reference)
-    floor = torch.maximum(rms((theirs - truth)[ids]), rounding(rms(oracle[ids].double()), dtype))
-    if len(ids) >= _FEW_LOGPROBS:
-        # The normaliser moves all of a step's logprobs alike. Forgiving that alone keeps their differences sharp.
-        allowed = BOUNDS["logits"] * normaliser
-        return rms(error - error.mean().clamp(-allowed, allowed)), floor
+    is_few = len(ids) < _FEW_LOGPROBS
+    # The normaliser moves all of a step's logprobs alike. Forgiving that alone keeps their differences sharp.
+    allowed = BOUNDS["logits"] * normaliser
+    error = error if is_few else error - error.mean().clamp(-allowed, allowed)
+    error, floor, size = measure(error, (theirs - truth)[ids], oracle[ids].double(), dtype)
+    if not is_few:
+        return error, floor, size
     # So few values are a poor sample of the floor. Errors of the usual size in every logit would move them this far:
     leading = oracle.topk(min(_CONTENDERS, len(oracle))).indices
     chances = truth.exp()
     leverage = (1 - 2 * chances[ids] + chances.square().sum()).mean().clamp(min=0).sqrt()
     expected = _floor(oracle[leading], reference[leading], dtype) * leverage
-    return rms(error), torch.maximum(floor, expected).hypot(normaliser)
+    return error, torch.maximum(floor, expected).hypot(normaliser), size
 
 
 def _normaliser_error(logits: Tensor) -> Tensor:

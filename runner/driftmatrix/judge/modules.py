@@ -7,23 +7,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from driftmatrix.judge.bounds import MAGNIFIED, MODULE_TOKEN, MODULE_TYPICAL
-from driftmatrix.judge.ratio import rms, rounding
-from driftmatrix.judge.slots import HUGE
+from driftmatrix.judge.bounds import BOUNDS, MAGNIFIED
+from driftmatrix.judge.errors import HUGE, Errors, Rule, measure
+from driftmatrix.judge.ratio import rounding
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The error of one site.
+class Reading(Errors):
+    """The error of one site: RMS over the channels, for each token that live shows."""
 
-    Each tensor is `[rows]`, one for each token that live shows, and is RMS over the channels.
-    """
-
+    rule = Rule("module_token", least_size=0)
     rows: Tensor
-    """Positions in the sequence."""
-    error: Tensor
-    floor: Tensor
-    size: Tensor
+    """The tokens' positions in the sequence."""
     prompt: int
     """The prompt's length. The prefill and the decoder have kernels of their own, so each is judged alone."""
     by_token: bool = True
@@ -35,13 +30,7 @@ class Reading:
 
     @property
     def peak_floor(self) -> Tensor:
-        """The worst floor, at each token's own size, since rounding that a model magnifies strikes tokens by chance."""
-        worst = self.size * (self.floor / self.size).max()
-        return torch.where(self.rows == 0, worst * MAGNIFIED, worst)
-
-    @property
-    def peaks(self) -> Tensor:
-        return self.error / self.peak_floor
+        return torch.where(self.rows == 0, MAGNIFIED, 1) * super().peak_floor
 
     @property
     def phases(self) -> list[Tensor]:
@@ -64,10 +53,10 @@ class Reading:
     @cached_property
     def wrong(self) -> Tensor:
         """The tokens that are off, if the tensor is beyond a bound; otherwise none."""
-        wrong = (self.peaks > MODULE_TOKEN) & (self.by_token | (self.error >= HUGE))
+        wrong = self.over & (self.by_token | (self.error >= HUGE))
         for part in self.phases:
-            if self._least(part) > MODULE_TYPICAL:
-                wrong = wrong | (part & (self.ratios > MODULE_TYPICAL))
+            if self._least(part) > BOUNDS["module"]:
+                wrong = wrong | (part & (self.ratios > BOUNDS["module"]))
         return wrong
 
     @property
@@ -98,8 +87,7 @@ def read(rows: Tensor, error: Tensor, floor: Tensor, truth: Tensor, dtype: torch
 
     A token at which the oracle or the reference is not finite was fed a NaN, and counts as right.
     """
-    size, theirs = rms(truth.double()), rms(floor.double())
+    ours, theirs, size = measure(error.double(), floor.double(), truth.double(), dtype)
     judged = size.isfinite() & theirs.isfinite()
     size = torch.where(judged, size, 1).clamp(min=1e-15)
-    ours = torch.where(judged, rms(error.double()).nan_to_num(HUGE).clamp(max=HUGE), 0)
-    return Reading(rows, ours, torch.maximum(torch.where(judged, theirs, 0), rounding(size, dtype)), size, prompt)
+    return Reading(torch.where(judged, ours, 0), torch.where(judged, theirs, rounding(size, dtype)), size, rows, prompt)

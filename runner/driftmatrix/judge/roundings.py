@@ -61,7 +61,7 @@ def _rank(judgement: Judgement) -> tuple[int, float]:
 def _likeness(other: Judgement, first: Judgement) -> float:
     """How much of the other floor live shows in a typical head that this rounding affects; 1 where that is not seen.
 
-    A rounding shows in all those heads. Live that is calm in most of them has a fault, which a wide floor would hide.
+    A rounding shows in all those heads. Live that is right in most of them has a fault, which a wide floor would hide.
     The decoder may have a kernel of its own, so its positions count too, unless the prompt's are already off.
     """
     if not (first.slots and other.slots and first.yardstick and first.yardstick.oracle.kv):
@@ -109,16 +109,17 @@ def despite_flips(first: Judgement, flipped: Trace) -> Judgement:
     slots, steps = first.slots, first.steps
     if slots and (flips := cache_errors(flipped, first.yardstick)):
         shared = (slots.error / slots.size).flatten(1, 2).nanmedian(1).values[:, None, None] * slots.size
-        excused = (slots.error <= BOUNDS["layer"] * torch.minimum(flips.error, shared)) & ~slots.blank & slots.off
+        excused = (slots.error <= BOUNDS["layer"] * torch.minimum(flips.error, shared)) & ~slots.blank & slots.over
         slots = replace(slots, error=torch.where(excused, slots.floor, slots.error))
     if steps and (moved := step_errors(flipped, first.yardstick)):
-        over = steps.error > BOUNDS["position"] * steps.floor.max()
-        excused = over & (steps.error <= BOUNDS["logits"] * moved.error[steps.index])
+        excused = steps.over & (steps.error <= BOUNDS["logits"] * moved.error[steps.index])
         steps = replace(steps, error=torch.where(excused, steps.floor, steps.error))
     ratios = [*(slots.ratios(True) if slots else ()), *(steps.ratios(True) if steps else ())]
     ratios += [ratio for ratio in first.ratios if ratio.name == "choice"]
     moved_by = {(one.name, one.final): one.ratio for one in states_off(flipped, first.yardstick)}
-    left = (one for one in first.states if one.blank or one.ratio > BOUNDS["layer"] * moved_by[one.name, one.final])
+    left = (
+        one for one in first.states if one.blank.any() or one.ratio > BOUNDS["layer"] * moved_by[one.name, one.final]
+    )
     ratios += state_ratios(tuple(left))
     other = weighed(replace(first, yardstick=replace(first.yardstick, rounding="routing"), ratios=ratios))
     return _credited(other, first) if other.verdict == "noise" else first

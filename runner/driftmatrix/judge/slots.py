@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from driftmatrix.judge.bounds import BOUNDS, MAGNIFIED
-from driftmatrix.judge.ratio import Ratio, extreme, pooled, rms, rounding, typical
+from driftmatrix.judge.errors import Errors, Rule, measure
+from driftmatrix.judge.ratio import Ratio, extreme, pooled, rms, typical
 from driftmatrix.kv.cache import KV
 from driftmatrix.kv.shape import SIDES
 from driftmatrix.statement import Statement, state
 
-HUGE = 1e12
-"""Errors are cut off here, so that their squares stay finite."""
 _LEAST = 1e-22
 """The floor of a head that is not there. Its square is not yet zero in FP32."""
 _STANDS_OUT = 2.5
@@ -26,18 +25,13 @@ In BF16 on SmolLM2, 28 ordinary tokens reached 2.2, and one that magnifies reach
 
 
 @dataclass(frozen=True)
-class Slots:
+class Slots(Errors):
     """RMS over `head_dim`, each `[layers, 2, kv_heads, positions]`.
 
     Where a layer has fewer heads than another, the rest have no size and no error.
     """
 
-    error: Tensor
-    """Live against the oracle; `HUGE` where live is not finite."""
-    floor: Tensor
-    """The reference against the oracle, and never less than the dtype's own rounding."""
-    size: Tensor
-    """The size of the oracle's values."""
+    rule = Rule("slot", never_blank=True)
     start: int = 0
     """The position of the first column."""
     layer: int = 0
@@ -57,24 +51,6 @@ class Slots:
         counted[sink] = torch.maximum(first / MAGNIFIED, torch.minimum(first, self.floor[sink]))
         return counted
 
-    @cached_property
-    def by_slot(self) -> Tensor:
-        """Each slot's error over the worst floor of its head, since a few positions magnify rounding in any route.
-
-        No rounding leaves a slot all zero, so such a slot stands against its own floor, and is always off.
-        """
-        own = torch.minimum(self.floor, self.size / (2 * BOUNDS["slot"]))
-        return torch.where(self.blank, self.error / own, self.counted / self.floor.amax(-1, keepdim=True))
-
-    @property
-    def blank(self) -> Tensor:
-        """The slots that live left all zero, and the reference did not."""
-        return (self.error == self.size) & (self.floor < self.size)
-
-    @property
-    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.error, self.floor, self.size
-
     def span(self, start: int, stop: int | None) -> "Slots":
         error, floor, size = (part[..., start:stop] for part in self.parts)
         return replace(self, error=error, floor=floor, size=size, start=self.start + start)
@@ -91,15 +67,10 @@ class Slots:
     def by_head(self, robust: bool = False) -> Tensor:
         return typical(self.counted, robust) / typical(self.floor, robust)
 
-    @property
-    def off(self) -> Tensor:
-        """The slots that are over the bound; or not finite, even where the reference overflows too."""
-        return (self.by_slot > BOUNDS["slot"]) | (self.error >= HUGE)
-
     @cached_property
     def off_heads(self) -> Tensor:
         """`[layers, 2, kv_heads]`: where a slot, or the head as a whole, is over its bound."""
-        return self.off.any(-1) | (self.by_head() > BOUNDS["layer"])
+        return self.over.any(-1) | (self.by_head() > BOUNDS["layer"])
 
     @property
     def off_tensors(self) -> Tensor:
@@ -114,19 +85,19 @@ class Slots:
             self.head_place(layer, side, head),
             robust,
         )
-        layer, side, head, position = _argmax(self.by_slot)
+        layer, side, head, position = _argmax(self.peaks)
         where = self.slot_place(layer, side, head, position)
-        return [worst, extreme("slot", float(self.by_slot.max()), self.error.shape[-1], where)]
+        return [worst, extreme("slot", float(self.peaks.max()), self.error.shape[-1], where)]
 
     def odd_token(self) -> tuple[int, int] | None:
         """The layer and position of the worst slot, if it looks like rounding that the model blew up at an odd token:
         past the first layers, at a position or two, in most heads at once, and small beside the values themselves."""
-        layer, side, head, position = _argmax(self.by_slot)
+        layer, side, head, position = _argmax(self.peaks)
         slot = (layer, side, head, position)
         looks_so = (
             layer >= 2
-            and self.off.flatten(0, 2).any(0).sum() <= 2
-            and self.by_slot[layer, :, :, position][self._real(layer)].median() > 1
+            and self.over.flatten(0, 2).any(0).sum() <= 2
+            and self.peaks[layer, :, :, position][self._real(layer)].median() > 1
             and self.error[slot] < self.size[slot] / 2
         )
         return (layer, position) if looks_so else None
@@ -144,7 +115,7 @@ class Slots:
         if not self.off_tensors.any():
             return None
         layer = int(self.off_tensors.any(-1).nonzero()[0])
-        off = self.off[layer]
+        off = self.over[layer]
         if not off.any():  # only a head as a whole is over: it starts where a slot first passes that bound
             usual = rms(self.floor[layer])[..., None]
             off = (self.by_head()[layer] > BOUNDS["layer"])[..., None] & (self.error[layer] > BOUNDS["layer"] * usual)
@@ -180,10 +151,9 @@ def slot_errors(
             if not ours.numel():  # the layer keeps none, or live does not show them
                 ours = theirs = truth = truth.new_empty(0, truth.shape[1], 1)
             truth = truth.to(torch.promote_types(truth.dtype, torch.float32))
-            size = rms(truth)
-            error = rms(ours.to(truth.dtype) - truth).nan_to_num(nan=HUGE).clamp(max=HUGE)
-            floor = torch.maximum(rms(theirs.to(truth.dtype) - truth), rounding(size, dtype))
-            rows.append(torch.stack([error, floor, size]).float())
+            rows.append(
+                torch.stack(measure(ours.to(truth.dtype) - truth, theirs.to(truth.dtype) - truth, truth, dtype)).float()
+            )
     heads = max(heads, *(row.shape[1] for row in rows))
     filled = [F.pad(row, (0, 0, 0, heads - row.shape[1])) for row in rows]
     error, floor, size = torch.stack(filled, dim=1).unflatten(1, (-1, 2))

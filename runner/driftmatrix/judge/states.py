@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from driftmatrix.errors import RouteError
-from driftmatrix.judge.bounds import BOUNDS
-from driftmatrix.judge.ratio import Ratio, extreme, rms, rounding
-from driftmatrix.judge.slots import HUGE
+from driftmatrix.judge.errors import Errors, Rule, measure
+from driftmatrix.judge.ratio import Ratio, extreme
 from driftmatrix.kv.cache import States
 from driftmatrix.kv.shape import layer_of, role_of
 from driftmatrix.statement import Statement, state
@@ -19,36 +18,21 @@ _DRAWS = 4
 
 
 @dataclass(frozen=True)
-class StateError:
+class StateError(Errors):
     """RMS for each head of one state. A state with fewer than three axes counts as one head."""
 
+    rule = Rule("state", least_size=0.1, never_blank=True)  # the smallest heads are mostly cancellation
     name: str
     final: bool
     """Whether this is the state after the output, and not after the prompt."""
-    error: Tensor
-    floor: Tensor
-    size: Tensor
 
     @property
     def ratio(self) -> float:
-        """The worst head's error over the worst floor, each as a share of its head's values.
-
-        Heads differ in size by orders of magnitude, and the smallest ones are mostly cancellation, so none counts as
-        smaller than a tenth of the median. No rounding leaves a head all zero, so such a state is always off.
-        """
-        size = self.size.clamp(min=max(float(self.size.median()) / 10, 1e-30))
-        ratio = float((self.error / size).max() / (self.floor / size).max())
-        return max(ratio, 2 * BOUNDS["state"]) if self.blank else ratio
+        return float(self.peaks.max())
 
     @property
     def off(self) -> bool:
-        return self.ratio > BOUNDS["state"]
-
-    @property
-    def blank(self) -> bool:
-        return bool(
-            ((self.error == self.size) & (self.floor < self.size) & (self.size > self.size.median() / 10)).any()
-        )
+        return bool(self.over.any())
 
     @property
     def share(self) -> float:
@@ -77,15 +61,14 @@ def state_errors(
         if ours.shape != truth.shape:
             raise RouteError(f"Live's {name} has shape {list(ours.shape)}, and the model's has {list(whole.shape)}.")
         ours, theirs, truth = (x.double().reshape(len(x) if x.ndim > 2 else 1, -1) for x in (ours, theirs, truth))
-        size, error = rms(truth), rms(ours - truth).nan_to_num(nan=HUGE).clamp(max=HUGE)
-        yield StateError(name, final, error, torch.maximum(rms(theirs - truth), rounding(size, dtype)), size)
+        yield StateError(*measure(ours - truth, theirs - truth, truth, dtype), name, final)
 
 
 def state_ratios(errors: tuple[StateError, ...]) -> list[Ratio]:
     """The ratio of the worst state. A state that is off, and that no choice of experts can have moved, goes first."""
     if not errors:
         return []
-    sure = [one for one in errors if one.off and (one.blank or layer_of(one.name) == 0)]
+    sure = [one for one in errors if one.off and (one.blank.any() or layer_of(one.name) == 0)]
     worst = max(sure or errors, key=lambda one: one.ratio)
     return [extreme("state", worst.ratio, _DRAWS, worst.where, unrouted=bool(sure))]
 

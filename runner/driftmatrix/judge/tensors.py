@@ -10,7 +10,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.judge.logits import Steps, counted_columns, first_not_finite, floor_shares, logit_errors
 from driftmatrix.judge.ratio import Ratio
 from driftmatrix.judge.slots import Slots, slot_errors
-from driftmatrix.judge.weighing import Scales, with_doubtful_slot
+from driftmatrix.judge.weighing import Judge, with_doubtful_slot
 from driftmatrix.kv.cache import Layer, same_bits
 from driftmatrix.models.numerics import NUMERICS
 from driftmatrix.plan.names import Precision
@@ -30,12 +30,12 @@ def judge_given_logits(live: Any, reference: Any, oracle: Any, precision: Precis
     broken = [first_not_finite(logits, truth) is not None for logits in tensors]
     if any(broken):
         return _LIVE_NOT_FINITE if broken[0] else _NO_FLOOR
-    scales, dtype = Scales(NUMERICS[precision]), NUMERICS[precision].head
-    unfit = scales.logits_over_ceiling(floor_shares(truth, theirs, dtype))
+    judge, dtype = Judge(NUMERICS[precision]), NUMERICS[precision].head
+    unfit = judge.logits_over_ceiling(floor_shares(truth, theirs, dtype))
     if not unfit and len(masked := (~counted_columns(truth).gather(1, ours.argmax(-1, keepdim=True))).nonzero()):
         return "drift", [state("given.masked", step=int(masked[0, 0]))], {}
     steps = logit_errors(ours, truth, theirs, dtype)
-    return _weighed(scales, steps.ratios(), steps, None, unfit, same_bits(ours, theirs))
+    return _weighed(judge, steps.ratios(), steps, None, unfit, same_bits(ours, theirs))
 
 
 def judge_given_kv(live: Any, reference: Any, oracle: Any, precision: Precision) -> Outcome:
@@ -46,11 +46,11 @@ def judge_given_kv(live: Any, reference: Any, oracle: Any, precision: Precision)
     if any(broken):
         return _LIVE_NOT_FINITE if broken[0] else _NO_FLOOR
     ours, theirs, truth = caches
-    scales, slots = Scales(NUMERICS[precision]), slot_errors(ours, truth, theirs, NUMERICS[precision].compute)
+    judge, slots = Judge(NUMERICS[precision]), slot_errors(ours, truth, theirs, NUMERICS[precision].compute)
     # With no model to draw the floor again, a token that magnifies rounding cannot be told from a fault at it.
     ratios = with_doubtful_slot(slots.ratios()) if slots.odd_token() else slots.ratios()
     equal = all(map(same_bits, tensors[0], tensors[1]))
-    return _weighed(scales, ratios, None, slots, scales.cache_over_ceiling(slots), equal)
+    return _weighed(judge, ratios, None, slots, judge.cache_over_ceiling(slots), equal)
 
 
 def _tensor(role: str, value: Any, axes: int, form: str) -> Tensor:
@@ -98,14 +98,14 @@ def _check_alike(tensors: list[list[Tensor]]) -> None:
 
 
 def _weighed(
-    scales: Scales, ratios: list[Ratio], steps: Steps | None, slots: Slots | None, unfit: Statement | None, equal: bool
+    judge: Judge, ratios: list[Ratio], steps: Steps | None, slots: Slots | None, unfit: Statement | None, equal: bool
 ) -> Outcome:
     """`unfit` says how the reference is over the ceiling, if it is. `equal`: live has the reference's bits."""
-    verdict, reason = scales.weigh(ratios, steps, slots)
+    verdict, reason = judge.weigh(ratios, steps, slots)
     named: dict[str, float] = {ratio.name: ratio.ratio for ratio in ratios}
     if unfit and verdict != "drift":
         return "inconclusive", [state("given.far", why=unfit)], named
     if equal:
         return "exact", [state("exact")], {}
-    blind = scales.blind_heads(slots) if slots and verdict == "noise" else None
+    blind = judge.blind_heads(slots) if slots and verdict == "noise" else None
     return verdict, [reason, *([blind] if blind else [])], named

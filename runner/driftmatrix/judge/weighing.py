@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from driftmatrix.judge.bounds import CEILING, CEILING_FP32, CEILING_HEAD, CEILING_STEP, ENOUGH, MAGNIFIED
+from driftmatrix.judge.errors import HUGE
 from driftmatrix.judge.logits import Steps
 from driftmatrix.judge.ratio import Ratio, typical
-from driftmatrix.judge.slots import HUGE, Slots
+from driftmatrix.judge.slots import Slots
 from driftmatrix.models.numerics import Numerics
 from driftmatrix.statement import Statement, state
 from driftmatrix.verdict import Verdict
@@ -18,8 +19,8 @@ _POOLED = ("layer", "logits")
 
 
 @dataclass(frozen=True)
-class Scales:
-    """What the verdict must know besides the errors."""
+class Judge:
+    """Weighs the ratios of any evidence. It has what the verdict must know besides them."""
 
     numerics: Numerics
     """The coarsest that live claims to compute in."""

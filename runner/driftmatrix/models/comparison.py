@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftmatrix.models.alteration import epsilon_of, rope_of
-from driftmatrix.models.changes import stored_as
+from driftmatrix.models.edits import stored_as
 from driftmatrix.models.model import Model, OwnCache
 from driftmatrix.models.sites import first_input, outputs_of
+from driftmatrix.models.traits import epsilons_of, rope_of
 
 _SETTINGS = (
     "hidden_act",
@@ -44,7 +44,7 @@ def settings_of(model: Model) -> dict[str, object]:
 
     The RoPE base comes before the frequencies it gives.
     """
-    found: dict[str, Any] = {"norm epsilon": epsilon_of(model)}
+    found: dict[str, Any] = {"norm epsilon": next(iter(epsilons_of(model).values()), None)}
     if rope := rope_of(model):
         found |= {"RoPE base": rope.base, "RoPE attention factor": rope.gain}
     found |= {_plain(name): one.cpu() for name, one in model.module.named_buffers() if name.endswith("inv_freq")}

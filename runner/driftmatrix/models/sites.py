@@ -102,6 +102,10 @@ class Layout:
         layer = self.layer_of(name)
         return name.replace(f"{self.stack}.{layer}", f"{self.stack}.{{n}}", 1) if 0 <= layer < self.layers else name
 
+    def in_layer(self, path: str, layer: int | str) -> str:
+        """The path of the module with the same role in another layer."""
+        return self.role(path).replace("{n}", str(layer))
+
     def behind(self, site: Site, known: Collection[int]) -> tuple[set[int], set[int]]:
         """The operations that compute `site` from the `known` ones, and which of those it is computed from."""
         region, sources, waiting = {site.node}, set(), list(self.operations[site.node].inputs)
@@ -144,9 +148,15 @@ def layout_of(model: Model) -> Layout:
         not model.shape.states and len(model.shape.attending) < count
     ):
         raise NoLayoutError("the model's layers share K and V")
-    if not (lists and embedding and head):
+    if not (embedding and head):
+        raise NoLayoutError("the model has no plain embedding and head")
+    tries = ((stack, _Tracer(model, stack, head).run(_LENGTHS[0])) for stack in lists)
+    stack, short = next((pair for pair in tries if any(seen.layer != BEFORE for seen in pair[1].seen)), (None, None))
+    if not (stack and short):
         raise NoLayoutError("the model has no plain list of layers")
-    short, long = (_Tracer(model, lists[0], head).run(tokens) for tokens in _LENGTHS)
+    long = _Tracer(model, stack, head).run(_LENGTHS[1])
+    # A router chooses among as many experts at any length, where sparse attention chooses among the tokens.
+    routed = {(layer, count) for layer, count, _ in short.choices & long.choices}
     calls = Counter((seen.path, seen.port) for seen in long.seen)
     shapes = {(seen.path, seen.port): seen.shape for seen in short.seen}
     sites = []
@@ -154,14 +164,15 @@ def layout_of(model: Model) -> Layout:
         other = shapes.get((seen.path, seen.port), ())
         axes = [axis for axis, pair in enumerate(zip(other, seen.shape, strict=False)) if pair[0] != pair[1]]
         by_token = len(axes) == 1 and (other[axes[0]], seen.shape[axes[0]]) == _LENGTHS
+        width = seen.shape.numel() // _LENGTHS[1]
         # Inside the experts, rows are sorted by expert and not by token.
-        if by_token and calls[seen.path, seen.port] == 1 and ".experts." not in seen.path:
-            width = seen.shape.numel() // _LENGTHS[1]
+        is_plain = by_token and calls[seen.path, seen.port] == 1 and ".experts." not in seen.path
+        if is_plain and (not seen.whole or (seen.layer, width) in routed):
             sites.append(Site(seen.path, seen.port, seen.layer, axes[0], width, seen.node, seen.repeats, seen.whole))
     return Layout(
         tuple(sites),
         tuple(long.operations),
-        lists[0],
+        stack,
         count,
         embedding,
         head,
@@ -189,6 +200,8 @@ class _Seen:
 class _Traced:
     seen: list[_Seen] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
+    choices: set[tuple[int, int, int]] = field(default_factory=set)
+    """For each `topk`: its layer, how many it takes, and out of how many."""
 
 
 class _Tracer(TorchFunctionMode):
@@ -225,6 +238,8 @@ class _Tracer(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        if name == "topk" and args:
+            self._traced.choices.add((self._layer, result[1].shape[-1], args[0].shape[-1]))
         if given := [item for item in tree_leaves((args, kwargs)) if id(item) in self._nodes]:
             in_place = name.startswith(("__i", "__setitem")) or (name.endswith("_") and not name.endswith("__"))
             for tensor in tree_leaves(args[0] if name == "__setitem__" else result):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from driftmatrix.models.attention import around_attention
-from driftmatrix.models.model import Intercepted, Model
-from driftmatrix.models.sites import BEFORE, Layout, Site, first_input, outputs_of
+from driftmatrix.models.change import Change, Changed
+from driftmatrix.models.model import Intercepted, Model, OwnCache
+from driftmatrix.models.sites import BEFORE, Layout, NoLayoutError, Site, first_input, layout_of, outputs_of
 
 Tap = Callable[[Site, Tensor], None]
 """Gets the model's own tensor with the token axis first. What it writes there, the model goes on with."""
 Choose = Callable[[tuple[int, int], Tensor, int], Tensor | None]
 """Gets a layer and the count of its earlier choices, a router's scores `[tokens, experts]`, and how many to choose.
 Returns the experts to take in place of the best."""
+
+_PROMPT, _STEPS = 6, 2
+_SAME = 1e-3
+"""The oracle's logits are the same within this share. Another order of its FP32 sums moves them by about 1e-6."""
 
 
 class _DoneError(Exception):
@@ -39,7 +45,7 @@ class TappedPass:
         self.exits: dict[int, Any] = {}
         """What each layer that ran returned."""
 
-    def run(self, ids: Sequence[int], keep: int, first: int, last: int, entry: Any) -> None:
+    def run(self, ids: Sequence[int], keep: int, first: int, last: int, entry: Any, change: Change) -> None:
         """Runs the layers `first` to `last`, from `entry`, which is what the layer before them returned.
 
         What comes before the first layer always runs, since RoPE's table is made there. The head gets `keep` rows.
@@ -47,6 +53,7 @@ class TappedPass:
         layout, model, self._tokens = self._layout, self._model, len(ids)
         entry = tree_map_only(Tensor, Tensor.clone, entry)
         with ExitStack() as undo:
+            undo.enter_context(change.edited(model))  # first, so that an edit of attention gets what the tap wrote
             for site in (*layout.between(BEFORE, BEFORE), *layout.between(max(first, 0), last)):
                 self._hook(site, undo)
             for index, layer in enumerate(model.module.get_submodule(layout.stack)):
@@ -60,7 +67,7 @@ class TappedPass:
             if layout.routers:
                 model = Intercepted(model, {torch.topk: self._topk, Tensor.topk: self._topk, F.linear: self._linear})
             with suppress(_DoneError):
-                model.forward(torch.tensor([ids]), self, keep=keep)
+                Changed(model, replace(change, paths=())).forward(torch.tensor([ids]), self, keep=keep)
 
     def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         for port, tensor in (("key", key), ("value", value)):
@@ -121,3 +128,27 @@ class TappedPass:
             return torch.topk(scores, k, dim, *more, **named)
         chosen = chosen.to(scores.device, copy=True).reshape(*scores.shape[:-1], k)
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
+
+
+def checked_layout(model: Model) -> Layout:
+    """The model's layout, if its layers can be run one at a time over a whole sequence. Raises NoLayoutError.
+
+    Otherwise each module would be held against other values than the model's, and a healthy one would seem wrong.
+    """
+    layout, ids = layout_of(model), tuple(range(1, _PROMPT + _STEPS + 1))
+    cache, logits = OwnCache(model), []
+    pieces = torch.tensor([ids]).split([_PROMPT, *[1] * _STEPS], dim=1)
+    decoded = torch.cat([model.forward(piece, cache)[0] for piece in pieces])
+
+    def tap(site: Site, tensor: Tensor) -> None:
+        logits.extend([tensor.flatten(1).cpu()] * (site.port == "logits"))
+
+    entry = None
+    for layer in range(layout.layers + 1):
+        (tapped := TappedPass(model, layout, tap, lambda *_: None)).run(ids, _STEPS + 1, layer, layer, entry, Change())
+        entry = tapped.exits.get(layer)
+    alike = len(logits) == 1 and logits[0][-len(decoded) :].shape == decoded.shape
+    counted = decoded.isfinite()
+    if not alike or (logits[0][-len(decoded) :] - decoded)[counted].norm() > _SAME * decoded[counted].norm():
+        raise NoLayoutError("the model computes otherwise when its layers are run one at a time over a whole sequence")
+    return layout

@@ -6,9 +6,8 @@ from driftmatrix.errors import describe
 from driftmatrix.judge.caveats import with_caveats
 from driftmatrix.judge.judgement import Judgement, judge, prompt_change
 from driftmatrix.judge.roundings import despite_flips, reconsidered, worth_another_look
-from driftmatrix.models.attention import other_kernel
 from driftmatrix.plan.names import Rounding
-from driftmatrix.reference.reference import Reference
+from driftmatrix.reference.protocol import Reference
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import state
 from driftmatrix.trace import Request, Trace
@@ -22,27 +21,22 @@ def judge_against(
 
     Without `stepwise` the reference does not decode, which is much faster, and nothing can be `exact`.
     """
-    shape, claim, tokens = reference.weights.shape, reference.weights.claim, trace.tokens
-    check_trace(trace, request, shape)
-    forces = reference.forces(trace)
-    may_be_equal = tokens is None or (stepwise and not (forces and trace.logits is None))
-    free = reference.expected(request, trace) if may_be_equal else Trace(None)
-    free = Trace(None) if forces and reference.cannot_decode else free
+    check_trace(trace, request, reference.shape)
+    tokens, own = trace.tokens, reference.own_output(request, trace, stepwise)
 
     def against(rounding: Rounding | None) -> Judgement:
-        yardstick = reference.yardstick(request, tokens, None if forces else free, rounding) if tokens else None
-        return judge(request, trace, free, yardstick, forced)
+        return judge(request, trace, own, reference.scored(request, trace, own, rounding) if tokens else None, forced)
 
     judgement = against(None)
     try:
         if worth_another_look(judgement):
-            judgement = reconsidered(judgement, map(against, _other_roundings(reference)))
-        if tokens and judgement.verdict == "inconclusive" and judgement.by_size and shape.chooses:
+            judgement = reconsidered(judgement, map(against, reference.other_roundings()))
+        if tokens and judgement.verdict == "inconclusive" and judgement.by_size and reference.shape.chooses:
             judgement = despite_flips(judgement, reference.flipped(request, tokens))
     except Exception as error:  # as for want of memory; what the reference's own floor showed still stands
         judgement = judgement.noting(state("failed.roundings", error=scrubbed(describe(error))))
-    if claim.settled and judgement.verdict == "drift" and judgement.by_size:
-        judgement = _beyond_the_grid(reference, judgement, request, trace, forced)
+    if judgement.verdict == "drift" and judgement.by_size and (lenient := reference.without_found_grid()):
+        judgement = _beyond_the_grid(lenient, judgement, request, trace, forced)
     if trace.assumed is not None and judgement.verdict == "drift" and not prompt_change(request, trace):
         judgement = _without_assumed(reference, judgement, request, trace, forced)
     if request.declared and judgement.yardstick and "top_logprobs" in judgement.evidence and judgement.steps:
@@ -53,25 +47,12 @@ def judge_against(
     if request.sampler and request.sampler.unmodelled and judgement.ratios:
         judgement = judgement.noting(state("note.unmodelled", setting=request.sampler.unmodelled))
     spellings = reference.tokenizer.texts_for(request.ids, tokens) if tokens and trace.text else []
-    return with_caveats(judgement, trace, spellings, reference.cell.workload != "single")
+    return with_caveats(judgement, trace, spellings, request.in_workload)
 
 
-def _other_roundings(reference: Reference) -> list[Rounding]:
-    """The other healthy ways to compute this model's floor, in the order in which they are tried."""
-    claim = reference.weights.claim
-    ways: list[Rounding | None] = [
-        "coarser" if claim.coarser() != claim else None,
-        other_kernel(reference.floor_model()),
-        "summing",
-        "state" if reference.weights.shape.states else None,
-    ]
-    return [way for way in ways if way]
-
-
-def _beyond_the_grid(reference: Reference, sharp: Judgement, request: Request, trace: Trace, forced: int) -> Judgement:
+def _beyond_the_grid(lenient: Reference, sharp: Judgement, request: Request, trace: Trace, forced: int) -> Judgement:
     """An engine that rounds one weight in a hundred the other way is as far from our grid as one with a small
     fault. So an error is drift only if the quantization's whole error does not cover it."""
-    lenient = reference.under(replace(reference.weights.claim, settled=False))
     if judge_against(lenient, request, trace, forced, stepwise=False).verdict == "drift":
         return sharp
     return replace(sharp, verdict="inconclusive", reason=state("off_the_grid", reason=sharp.reason))

@@ -10,6 +10,8 @@ import torch
 
 from driftmatrix.judge.judgement import Yardstick
 from driftmatrix.kv.cache import nbytes, same_bits
+from driftmatrix.kv.shape import Shape
+from driftmatrix.models.attention import other_kernel
 from driftmatrix.models.model import Model
 from driftmatrix.models.numerics import NUMERICS, Numerics
 from driftmatrix.models.quantized.emulation import Quantization
@@ -30,7 +32,9 @@ LARGE = 2**37
 
 
 @dataclass(frozen=True)
-class Reference:
+class ModelReference:
+    """transformers as the `Reference`."""
+
     cell: Cell
     weights: Weights
     tokenizer: Tokenizer
@@ -43,7 +47,7 @@ class Reference:
     _ahead: dict[Hashable, Trace] = field(default_factory=dict)
     """The forced passes of the batch that is being judged, however little `reuse` may keep."""
 
-    def for_tokens(self, tokens: int) -> "Reference":
+    def for_tokens(self, tokens: int) -> "ModelReference":
         """This reference, set up for a cell of so many prompt and output tokens on a route that does not decode with
         our code.
         """
@@ -55,10 +59,10 @@ class Reference:
         """Whether stepwise decoding is too slow to use, because each step would read all the weights again."""
         return self.large and self.weights.streamed
 
-    def varied(self, cell: Cell) -> "Reference":
+    def varied(self, cell: Cell) -> "ModelReference":
         return replace(self, cell=cell, forcing=False, large=False)
 
-    def under(self, claim: Quantization) -> "Reference":
+    def under(self, claim: Quantization) -> "ModelReference":
         return replace(self, weights=self.weights.under(claim))
 
     @property
@@ -196,6 +200,32 @@ class Reference:
             )
         return Yardstick(oracle, floor, self.numerics, shape.chooses, self.tokenizer.size, rounding, shape.side_names)
 
+    @property
+    def shape(self) -> Shape:
+        return self.weights.shape
+
+    def own_output(self, request: Request, live: Trace, stepwise: bool) -> Trace:
+        forces = self.forces(live)
+        may_be_equal = live.tokens is None or (
+            stepwise and not (forces and (live.logits is None or self.cannot_decode))
+        )
+        return self.expected(request, live) if may_be_equal else Trace(None)
+
+    def scored(self, request: Request, live: Trace, own: Trace, rounding: Rounding | None) -> Yardstick:
+        return self.yardstick(request, live.tokens or (), None if self.forces(live) else own, rounding)
+
+    def other_roundings(self) -> list[Rounding]:
+        ways: list[Rounding | None] = [
+            "coarser" if self.weights.claim.coarser() != self.weights.claim else None,
+            other_kernel(self.floor_model()),
+            "summing",
+            "state" if self.shape.states else None,
+        ]
+        return [way for way in ways if way]
+
+    def without_found_grid(self) -> "ModelReference | None":
+        return self.under(replace(self.weights.claim, settled=False)) if self.weights.claim.settled else None
+
     def piece(self, token: int) -> str:
         return self.tokenizer.decode([token])
 
@@ -204,7 +234,6 @@ class Reference:
         return self._key((self.oracle_dtype, claim.settled and claim.weights), ids, None)
 
     def flipped(self, request: Request, tokens: Sequence[int]) -> Trace:
-        """The oracle's pass over these tokens, with each near tie between experts decided the other way."""
 
         def scored(model: Model) -> Trace:
             return scoring.score(

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from driftmatrix.kv.spool import Spool
-from driftmatrix.models.alteration import Alteration, Altered
+from driftmatrix.models.change import Change, Changed
 from driftmatrix.models.model import Model, OwnCache
 from driftmatrix.models.rope_switch import prompts_of
 from driftmatrix.reference.scoring import last_logits
@@ -43,7 +43,7 @@ class Stepwise:
         `offset` is added to every position, for a cache whose positions do not count from 0.
         """
         started = time.perf_counter()
-        shifted = Altered(self.model, Alteration(positions=lambda true: true + offset)) if offset else self.model
+        shifted = Changed(self.model, Change(positions=lambda true: true + offset)) if offset else self.model
         logits = [last_logits(shifted, request.ids, prefilled)]
         cache = OwnCache(self.model, prefilled.kv)
         tokens: list[int] = []

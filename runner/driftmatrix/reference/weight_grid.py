@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from driftmatrix.judge.logits import counted_columns
 from driftmatrix.models.model import Model
-from driftmatrix.models.quantized.emulation import Rule, WeightGrid
+from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.models.upcast import Upcast
-from driftmatrix.reference.reference import Reference
+from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.scoring import run_pass
 from driftmatrix.trace import Request, Trace
 
@@ -21,7 +21,7 @@ _SHARE = 0.8
 of the right grid and of others."""
 
 
-def with_live_grid(reference: Reference, request: Request, trace: Trace) -> Reference:
+def with_live_grid(reference: ModelReference, request: Request, trace: Trace) -> ModelReference:
     """`reference`, settled on live's grid if it is one of the usual ones. Each choice is made in turn."""
     claim, live = reference.weights.claim, trace.head(_STEPS)
     if not (claim.weights and live.tokens and (live.logits is not None or any(live.top or ()))):
@@ -37,10 +37,10 @@ def with_live_grid(reference: Reference, request: Request, trace: Trace) -> Refe
     def error(grid: WeightGrid) -> Tensor:
         return _error(live, logits(Upcast(stored, torch.float32, grid)), plain, reference.tokenizer.size)
 
-    best = claim.weights
+    best, is_integer = claim.weights, isinstance(claim.weights.levels, int)
     choices: dict[str, tuple[Any, ...]] = {
-        "group": ("row", "tensor", *["block"] * (best.bits is None)) if best.group == "row" else (),
-        "rule": get_args(Rule) if best.bits else (),
+        "group": ("row", "tensor", *["block"] * (not is_integer)) if best.group == "row" else (),
+        "rule": ("peak", "span", "signed", "range", "zero_point", "signed_zero_point") if is_integer else (),
         "ends": ("neither", "head", "both"),
         "scales": (torch.float32, torch.float16, torch.bfloat16),
     }

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_map_only, tree_unflatten
 
 from driftmatrix.explain.operators import Fault, Inspection
-from driftmatrix.judge.bounds import MODULE_TOKEN, MODULE_TYPICAL
+from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.modules import Reading, read
 from driftmatrix.models.model import Model
 from driftmatrix.models.sites import outputs_of
@@ -39,7 +39,7 @@ def module_case(inspection: Inspection, fault: Fault) -> ModuleCase:
     own = layout.by_name[path]
     from_live = any(layout.maker(one) == layout.maker(own) for one in readings.by_site)
     inside = from_live or f"{site.path}.".startswith(f"{path}.")
-    changes = [] if inside else [(one.guess.change, one.path) for one in fault.explained[:1]]
+    change = fault.explained[0].hypothesis.change if fault.explained and not inside else None
     seen: list[tuple[_Call, Tensor]] = []
 
     def note(_part: Any, args: Any, named: dict[str, Any], output: Any) -> None:
@@ -47,7 +47,7 @@ def module_case(inspection: Inspection, fault: Fault) -> ModuleCase:
         seen.append((tree_map_only(Tensor, Tensor.clone, (args, plain)), next(outputs_of(output))[1]))
 
     with bench.oracle.model.module.get_submodule(path).register_forward_hook(note, with_kwargs=True):
-        bench.run(bench.oracle, own.layer, own.layer, bench.placed, changes)
+        bench.run(bench.oracle, own.layer, own.layer, bench.placed, change)
     ((call, output),) = seen
 
     def rows(tensor: Tensor) -> Tensor:
@@ -77,8 +77,8 @@ def _called(model: Model, path: str, call: _Call) -> Tensor:
 
 def _tolerances(own: Reading, judged: Tensor) -> dict[str, Tensor]:
     return {
-        "tolerance": (MODULE_TYPICAL * own.floor).float(),
-        "limit": (MODULE_TOKEN * own.peak_floor).float(),
+        "tolerance": (BOUNDS["module"] * own.floor).float(),
+        "limit": (BOUNDS["module_token"] * own.peak_floor).float(),
         "judged": judged,
     }
 

@@ -1,8 +1,9 @@
-"""What every route is: something that serves requests. Whatever else it can do is an ability that callers ask for."""
+"""What every route is: something that serves requests. `abilities.py` has what else one may be able to do."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, TypeVar
 
 from driftmatrix.checkpoint.stated import position_limit
 from driftmatrix.plan.cell import Cell
@@ -13,25 +14,23 @@ from driftmatrix.records.types import Provenance, Record
 from driftmatrix.sampler import sampler_of
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace import Prefilled, Request, Trace
+from driftmatrix.trace import Exchanges, Request
 
-Ability = Literal[
-    "rerun", "prefill", "resume", "vary", "warm", "second", "lanes", "replay", "stream", "observe", "front", "cancel"
-]
-"""`rerun`: `serve` really runs the requests again. Each other one names the methods under it in `Route`."""
-
-Answer = tuple[Request, Trace]
-Answers = Iterator[Answer]
+Ability = TypeVar("Ability")
 
 
 @dataclass(frozen=True)
-class Route:
+class Route(ABC):
     cell: Cell
     session: Session
+    reruns: ClassVar[bool] = True
+    """`serve` really runs live again, and does not read what it once did."""
+    decodes_with_reference: ClassVar[bool] = False
+    """Its decoder is the reference's own code, so it can be bit-equal only to stepwise decoding."""
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    @abstractmethod
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         """Yields a trace for each request, as they finish."""
-        raise NotImplementedError
 
     def requests(self) -> list[Request]:
         weights = self.session.weights
@@ -55,9 +54,9 @@ class Route:
         """The nearest request that live can be given in its form."""
         return request
 
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset({"rerun"})
+    def offers(self, ability: type[Ability]) -> Ability | None:
+        """This route as one that has `ability`, which is a protocol in `abilities.py`; None if it lacks that."""
+        return self if isinstance(self, ability) else None
 
     @property
     def label(self) -> str:
@@ -73,6 +72,7 @@ class Route:
 
     def start(self, provenance: Provenance) -> None:
         """Makes first contact, and adds what is learnt. A dead server or a failed export ends the cell here."""
+        return
 
     def check(self, here: bool) -> Hashable:
         """Raises InputError for what can be refused before any weights load. `here`: the cell will run on this machine.
@@ -107,70 +107,3 @@ class Route:
     def still_answers(self, record: Record) -> bool:
         """Whether nothing that a fingerprint cannot see has changed since `record` was made."""
         return True
-
-    # prefill
-    @property
-    def prefill_batch(self) -> int:
-        """How many requests are prefilled together."""
-        return self.cell.batch
-
-    def prefill(self, requests: Sequence[Request]) -> Iterator[Prefilled]:
-        """The prefill alone, in batches as `serve` would form them."""
-        raise NotImplementedError
-
-    # resume
-    def resume(self, requests: Sequence[Request], caches: Iterable[Prefilled]) -> Answers:
-        """Runs the decoder alone, from these caches."""
-        raise NotImplementedError
-
-    # vary
-    def varied(self, cell: Cell) -> Self:
-        """The same route with other keys. Whatever a subclass has changed stays."""
-        return replace(self, cell=cell)
-
-    # warm
-    def warm(self) -> "Route":
-        """The same route with its prefix cache on."""
-        raise NotImplementedError
-
-    # front
-    def through_front(self, request: Request, form: Literal["text", "chat"]) -> Trace:
-        """The request as text or as its messages, for live's own tokenizer and template. The output may end early."""
-        raise NotImplementedError
-
-    # cancel
-    def beside_cancelled(
-        self, requests: Sequence[Request], dropped: Request, seconds: float
-    ) -> tuple[Statement | None, list[Answer]]:
-        """Serves `requests` together with one that is given up within `seconds`. Says why if that was not cut short."""
-        raise NotImplementedError
-
-    # second
-    def second(self) -> "Route | None":
-        """The other server that the cell names, if it names one."""
-        return None
-
-    # lanes
-    def after_cancelled(self, request: Request, prefilled: Prefilled) -> Trace:
-        """The request on blocks that a cancelled one has just left."""
-        raise NotImplementedError
-
-    def imported(self, request: Request, prefilled: Prefilled) -> tuple[Trace, Trace]:
-        """The request from a KV file, through two importers that share no code."""
-        raise NotImplementedError
-
-    # replay: live made only the cache, and the tokens are the reference's from it
-    def from_offset(self, offset: int) -> "Route":
-        """The same replay, for a cache whose first token has this position."""
-        raise NotImplementedError
-
-    # observe
-
-    def observed(self, request: Request) -> Trace:
-        """The request alone, with its activations."""
-        raise NotImplementedError
-
-    # stream
-    def recorded(self) -> Answers:
-        """Requests with their traces, of which there may be too many to hold."""
-        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Draws healthy and faulty runs, and puts each through the same audit as any cell."""
+"""Draws healthy runs, and runs with a fault of a known cause."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell
 from driftmatrix.prompts.requests import make_requests
 from driftmatrix.selftest.faults import KINDS, Site
-from driftmatrix.selftest.planted import Fault
+from driftmatrix.selftest.planted import Fault, PlantedRoute
 from driftmatrix.session import Session
 from driftmatrix.trace import Request
 
@@ -23,6 +23,9 @@ class Trial:
     fault: Fault
     cell: Cell
     requests: list[Request]
+
+    def route(self, session: Session) -> PlantedRoute:
+        return PlantedRoute(self.cell, session, self.fault)
 
 
 @dataclass(frozen=True)
@@ -105,14 +108,14 @@ def _healthy(cell: Cell, session: Session, prompts: list[Request], count: int, r
             "pieces": shaped.but(padding="none"),
             "padding": shaped.but(width=tokens + rng.randint(1, 64), padding=rng.choice(["left", "right"])),
             "batch": shaped.but(batch=len(requests), concurrency=len(requests)),
-            "eager attention": shaped.but(prefill_attention="eager"),
-            "an FP32 producer": shaped.but(prefill_precision="fp32"),
+            "eager attention": shaped.but(**{"prefill.attention": "eager"}),
+            "an FP32 producer": shaped.but(**{"prefill.precision": "fp32"}),
             "the graph": shaped.but(prefill="graph"),
-            "OpenVINO": shaped.but(prefill="openvino", prefill_device="cpu", width=64, padding="right"),
+            "OpenVINO": shaped.but(prefill="openvino", width=64, padding="right", **{"prefill.device": "cpu"}),
         }[variation]
         drawn.append(Trial(None, Fault(f"healthy: {variation}"), varied, requests))
     return iter(sorted(drawn, key=lambda trial: trial.cell.prefill.name))  # each graph is built once
 
 
 def in_fp32(trial: Trial) -> Trial:
-    return replace(trial, cell=trial.cell.but(precision="fp32", prefill_precision="fp32"))
+    return replace(trial, cell=trial.cell.but(precision="fp32", **{"prefill.precision": "fp32"}))

@@ -1,6 +1,6 @@
 """A request, and what a route did with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -28,6 +28,8 @@ class Request:
     """The sampling settings. With `top_k=1` they choose greedily, and may still shape the logprobs."""
     messages: Messages | None = None
     """The chat that `ids` are the template's rendering of, if they are."""
+    in_workload: bool = False
+    """It is a part of traffic that is meant to hit live's prefix cache."""
     shares: int = 0
     """In a workload, how many of its first tokens live has already seen in this order, and so may have cached."""
 
@@ -107,3 +109,7 @@ class Trace:
             decoded_kv=span(self.decoded_kv, 0, steps - 1) if self.decoded_kv and steps > 1 else None,
             seconds=prefill + (self.seconds - prefill) * (steps - 1) / (len(self.tokens) - 1),
         )
+
+
+Exchange = tuple[Request, Trace]
+Exchanges = Iterator[Exchange]

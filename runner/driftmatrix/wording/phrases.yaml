@@ -4,7 +4,7 @@ text: "{{ text }}"
 failed.later: "After that was found, this failed: {{ error }}"
 failed.stage: "The search for the stage failed: {{ error }}"
 failed.roundings: "Other stock ways to compute the model could not be tried ({{ error }})."
-failed.closer: "The search for the faulty module or setting failed: {{ error }}"
+failed.search: "The search for the faulty module or setting failed: {{ error }}"
 of_request: >-
   In {{ '' if name.startswith('line ') else 'request ' }}{{ name }}: {{ said }}
 in_request: >-
@@ -326,9 +326,10 @@ unsettled: >-
 # Probes
 cannot: >-
   {{ route|opening }} {{ {
-  'rerun': 'cannot be run again', 'prefill': 'cannot prefill alone', 'resume': 'cannot resume from a cache',
-  'vary': 'cannot run with other keys', 'warm': 'has no prefix cache to ask for', 'second': 'has no second server',
-  'lanes': 'does not show its blocks', 'front': 'has no tokenizer of its own to test', 'cache': 'does not show its KV cache here'}[ability] }}.
+  'rerun': 'cannot be run again', 'Prefills': 'cannot prefill alone', 'Resumes': 'cannot resume from a cache',
+  'Varies': 'cannot run with other keys', 'Warms': 'has no prefix cache to ask for', 'HasSecond': 'has no second server',
+  'ShowsLanes': 'does not show its blocks', 'HasFrontEnd': 'has no tokenizer of its own to test',
+  'cache': 'does not show its KV cache here'}[ability] }}.
 outcome: >-
   {% if changed %}{{ {'live': "gives live's tokens", 'reference': "gives the reference's tokens", 'both': 'changes bits
   but no token', 'neither': "gives neither side's tokens"}[gives] }}{{ ', with an error beyond rounding' if drifts else ''
@@ -439,11 +440,13 @@ cause: >-
   'prompt_ids': 'Check the tokenizer and the BOS', 'foreign_block': 'Check whether blocks are shared or reused too
   early'}.get(name) %}{% if step %} {{ step }}.{% endif %}{% endif %}
 fitted: >-
-  {{ fit }}{% if part %}, at {{ part|listed('position') }} only{% endif %}{% if decoder_only %}, in the decode steps
+  {% if module %}in {{ module }}{{ ', that is in every layer' if '*' in module else '' }}, {% endif %}{{
+  fit }}{% if part %}, at {{ part|listed('position') }} only{% endif %}{% if decoder_only %}, in the decode steps
   only{% endif %}{% if ratio is not none %}. {% if name in ('foreign_block', 'missing_slots') %}In the rest of the {{
   'output' if in_output else 'prompt' }}, the error is only{% else %}Apart from this fault, the error is only{%
   endif %} {{ ratio|times }} what rounding gives{% endif %}{% if other_positions %}, except at {{
-  other_positions|listed('position') }}, where something else is wrong{% endif %}
+  other_positions|listed('position') }}, where something else is wrong{% endif %}{% if elsewhere
+  %}. The same kind of fault in {{ elsewhere|join(' or ') }} fits as well{% endif %}
 unexplained: >-
   {% if where %}The error first exceeds rounding {{ where }}{% if computed %}. Layer {{ layer }}'s K and V are computed
   from the output of layer {{ layer - 1 }}, so look at the attention and the MLP of layer {{ layer - 1 }} first, and then
@@ -580,9 +583,10 @@ in_modules: >-
   {% if output %}End to end, live {{ 'is inconclusive' if verdict == 'inconclusive' else 'is within rounding' }}, but the
   activations show a fault.{% endif %}
 within.modules: >-
-  {% if output %}With the reference made to choose live's experts, every module is within rounding, so the differences
-  come from near ties between experts.{% else %}The activations are within rounding. The file has no output, so nothing
-  after them was checked.{% endif %}
+  {% if doubt == 'no_output' %}The activations are within rounding. The file has no output, so nothing after them was
+  checked.{% elif doubt == 'few_positions' %}The activations are within rounding up to the last layer, and so is the short
+  output.{% else %}With the reference made to choose live's experts, every module is within rounding, so the differences
+  come from near ties between experts.{% endif %}
 tensor: >-
   {% if port == 'logits' %}the logits{% else %}{{ 'its' if own else 'the' }} {{ 'choice of experts' if whole else {'': 'output', 'input': 'input', 'query': 'Q after RoPE', 'key': 'cached K',
   'value': 'cached V', '1': 'second output', '2': 'third output'}.get(port, 'output ' ~ port) }}{{ '' if own

@@ -5,7 +5,7 @@ import torch
 
 from driftmatrix.routes.engine.route import EngineRoute
 from tests.cells import ROOT, audit
-from tests.explain.operators.hooked import judged, reweigh, run
+from tests.explain.operators.hooked import PROMPT, judged, reweigh, run
 
 ATTENTION, MLP = "model.layers.1.self_attn", "model.layers.1.mlp"
 CHEAP = [
@@ -113,3 +113,21 @@ def test_a_fault_of_storage_blames_no_module(tiny):
     record = audited(tiny(), "Faulty", None, route=Losing)
     assert (record["cause"], record["operator"]) == ("missing_slots", None)
     assert "no module is over its bound" in record["finding"]
+
+
+def test_a_fault_of_the_whole_model_is_named_from_activations_alone(tiny, tmp_path):
+    tensors, shown = run(tiny(), rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    prompt_only = {name: tensor[:PROMPT] for name, tensor in shown.items()}
+    record = judged(tiny(), tmp_path, {"input_ids": tensors["input_ids"]}, prompt_only)
+    assert (record["cause"], record["operator"]) == ("rope_theta", "model.layers.0.self_attn"), record["finding"]
+
+
+def test_modules_that_are_all_right_make_up_for_a_single_token_of_logits(tiny, tmp_path):
+    (tensors, shown), alone = run(tiny(), attn_implementation="eager"), set()
+    for length in range(PROMPT - 5, PROMPT + 1):
+        logits = shown["lm_head"][length - 1 : length]
+        short = {"input_ids": tensors["input_ids"][:length], "output_ids": logits.argmax(-1), "logits": logits}
+        alone.add(judged(tiny(), tmp_path, short, {})["verdict"])
+        together = judged(tiny(), tmp_path, short, {name: tensor[:length] for name, tensor in shown.items()})
+        assert together["verdict"] == "noise", together["finding"]
+    assert "inconclusive" in alone

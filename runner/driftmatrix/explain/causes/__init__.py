@@ -1,191 +1,126 @@
-"""Names the cause of a drift, but only once it is confirmed.
+"""The catalogue of faults, and the search through it.
 
-Each cause is a file here with `in_cache(span)`, `in_output(case)` or both, which return a `Fit` or None.
-Flags in the file say when to try it: `IN_STORAGE` for a fault of stored values, `IN_NAN` for one that can be tried on a
-cache that is not finite, `REACHES_THE_END` for one that cannot be confined to a part of the prompt, and `LAST_RESORT`
-for one that other faults resemble.
+Each file here proposes hypotheses from the clues. `confirm` tests them, so a file may guess freely. Only a hypothesis
+without a change is taken on its file's word.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from importlib import import_module
-from typing import Any
-
-import torch
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from driftmatrix.errors import describe
-from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes.fit import Fit
-from driftmatrix.explain.causes.other_floor import with_other_floor
-from driftmatrix.explain.causes.plugin import plugin_cause
-from driftmatrix.explain.causes.sampling import fitted_temperature
-from driftmatrix.explain.causes.span import Span
-from driftmatrix.explain.causes.states import starts_in_a_state, state_faults
-from driftmatrix.explain.causes.trying import wrong_span
-from driftmatrix.judge.choices import OFF
-from driftmatrix.judge.judgement import prompt_change
-from driftmatrix.judge.onset import onset_in_decoding
-from driftmatrix.plan.plugins import plugins
-from driftmatrix.secret import scrubbed
-from driftmatrix.statement import Statement, state
-
-# Simplest first: where two fit, the earlier is named.
-CAUSES = (
-    "overflow",
-    "missing_slots",
-    "dtype_bits",
-    "head_order",
-    "layer_order",
-    "rope_pairing",
-    "qk_norm",
-    "rope_precision",
-    "layout",
-    "token_shift",
-    "norm_epsilon",
-    "scale",
-    "positions",  # far into a sequence, a small offset looks like a slight RoPE scaling too
-    "rope_theta",
-    "kv_quantized",
-    "mask",
-    "prompt_ids",
-    "foreign_block",
-    "sampling",
+from driftmatrix.explain.causes import (
+    activation,
+    attention,
+    dtype_bits,
+    foreign_block,
+    head,
+    head_order,
+    kv_quantized,
+    layer_order,
+    layout,
+    mask,
+    missing_slots,
+    narrow_sums,
+    norm_epsilon,
+    output_scale,
+    overflow,
+    positions,
+    prompt_ids,
+    qk_norm,
+    rope_pairing,
+    rope_precision,
+    rope_theta,
+    sampling,
+    scale,
+    states,
+    token_shift,
+    weight_quantized,
+    weights,
 )
+from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Fit, Hypothesis, confirm
+from driftmatrix.secret import scrubbed
 
 
 @dataclass(frozen=True)
-class Diagnosis:
-    name: str
-    """A cause's name, or `unexplained`."""
-    detail: Statement
-    also: tuple[str, ...] = ()
-    """Other causes that fit."""
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        """What was fitted; or for `unexplained`, where the error starts."""
-        values = dict(self.detail.values)
-        return {**values.pop("fit").values, **values} if "fit" in values else values
-
-    @property
-    def stated(self) -> Statement:
-        return state("cause", name=self.name, detail=self.detail, also=self.also)
-
-    @property
-    def shortfall(self) -> float:
-        """How many wrong positions the cause leaves unexplained; infinity without a cause."""
-        return math.inf if self.name == "unexplained" else len(self.parameters.get("other_positions", ()))
+class Cause:
+    hypotheses: Callable[[Clues], Iterable[Hypothesis]]
+    effort: Effort = Effort.DRIFT
+    """The least effort at which it is tried."""
+    in_module: bool = False
+    """It blames a module."""
+    in_storage: bool = False
+    """It is a fault of stored values, which later layers may have read."""
+    in_nan: bool = False
+    """It can be tried on a cache that is not finite."""
+    reaches_the_end: bool = False
+    """It cannot be confined to a part of the prompt."""
+    last_resort: bool = False
+    """Other faults resemble it, or it has many forms, so it is tried only if no other fits."""
 
 
-def of_choices(model_is_right: bool) -> Diagnosis:
-    """The cause of sampled tokens that do not fit the declared sampler."""
-    if model_is_right:
-        return Diagnosis("sampling", state("sampling.declared"))
-    return Diagnosis("unexplained", state("choices.unnamed"))
+def _from_cache(hypotheses: Callable[[Span], Iterable[Hypothesis]]) -> Callable[[Clues], Iterable[Hypothesis]]:
+    """For a fault with so many forms that its own must be read from live's cache."""
+    return lambda clues: hypotheses(clues.span) if clues.span else ()
 
 
-def diagnose(case: Case) -> Diagnosis | None:
-    """The drift is proven already, so a search that fails, as for want of memory, costs only its own cause."""
-    if change := prompt_change(case.request, case.live):
-        return Diagnosis("prompt_ids", change)
-    if case.judgement.verdict != "drift" or not case.judgement.yardstick:
-        return None
-    if case.judgement.reason.kind in OFF:
-        return of_choices(case.judgement.model_is_right)
-    found = _searched(case)
-    with suppress(Exception):  # what the first search found still stands
-        if found.shortfall and (other := with_other_floor(case)):
-            found = min(found, _searched(other), key=lambda one: one.shortfall)
-    return found
+STATES = Cause(states.hypotheses, Effort.EVERY_REQUEST)
+# Simplest first: where two fit equally well, the earlier is named.
+CATALOGUE = (
+    STATES,
+    Cause(overflow.hypotheses, Effort.EVERY_REQUEST, in_nan=True),
+    Cause(_from_cache(missing_slots.hypotheses), in_storage=True, in_nan=True),
+    Cause(_from_cache(dtype_bits.hypotheses)),
+    Cause(_from_cache(head_order.hypotheses), in_storage=True),
+    Cause(_from_cache(layer_order.hypotheses)),
+    Cause(rope_pairing.hypotheses),
+    Cause(qk_norm.hypotheses),
+    Cause(rope_precision.hypotheses),
+    Cause(_from_cache(layout.hypotheses)),
+    Cause(_from_cache(token_shift.hypotheses)),
+    Cause(norm_epsilon.in_all_norms, Effort.SLIGHT),
+    Cause(_from_cache(scale.hypotheses), in_storage=True),
+    Cause(positions.hypotheses, Effort.SLIGHT),  # far into a sequence, an offset looks like a slight RoPE scaling too
+    Cause(rope_theta.hypotheses, Effort.SLIGHT),
+    Cause(kv_quantized.hypotheses, Effort.SLIGHT, in_storage=True),
+    Cause(mask.hypotheses),
+    Cause(_from_cache(prompt_ids.hypotheses), reaches_the_end=True),
+    Cause(_from_cache(foreign_block.hypotheses), last_resort=True),
+    Cause(sampling.hypotheses, Effort.EVERY_REQUEST),
+    Cause(attention.hypotheses, in_module=True),
+    Cause(head.hypotheses, in_module=True),
+    Cause(activation.hypotheses, in_module=True),
+    Cause(weights.of_norms, in_module=True),
+    Cause(norm_epsilon.in_one_norm, in_module=True),
+    Cause(weights.rearranged, Effort.GROSS, in_module=True),
+    Cause(weights.misplaced, Effort.GROSS, in_module=True),
+    Cause(weights.without_bias, in_module=True),
+    Cause(output_scale.hypotheses, in_module=True),
+    Cause(weight_quantized.hypotheses, Effort.ACTIVATIONS, in_module=True, last_resort=True),
+    Cause(narrow_sums.hypotheses, Effort.ONE_SUSPECT, in_module=True, last_resort=True),
+)
 
 
-def _searched(case: Case) -> Diagnosis:
-    search, span, part = _Search(), None, None
-    fits: dict[str, Fit] = {}
-    with search.guarded():
-        fits = state_faults(case)
-    with search.guarded():
-        span = None if fits or starts_in_a_state(case) else wrong_span(case)
-        fits, part = search.in_cache(span) if span else (fits or search.tried("in_output", case), None)
-    for name, point in () if fits else plugins("causes").items():
-        with search.guarded():
-            if fit := plugin_cause(point.load(), case, span):
-                fits[name] = fit
-    if not fits:
-        return Diagnosis("unexplained", _first_sign(case, span, next(iter(search.failures), None)))
-    name, fit = next(iter(fits.items()))
-    left = {"ratio": fit.left and fit.left.ratio, "other_positions": fit.left.strays if fit.left else ()}
-    in_output = bool(span and span.start)
-    only = in_output and not part and onset_in_decoding(case.judgement, len(case.request.ids)) == 0
-    detail = state("fitted", name=name, fit=fit.found, part=part, in_output=in_output, decoder_only=only, **left)
-    return Diagnosis(name, detail, tuple(fits)[1:])
+def search(clues: Clues, causes: Iterable[Cause], every: bool = False) -> Iterator[list[Fit]]:
+    """For each cause that fits, in turn: its first hypothesis that is confirmed, or with `every`, all of them."""
+    for cause in (one for one in causes if one.effort <= clues.effort):
+        fits = []
+        with noting(clues.failures):
+            for hypothesis in cause.hypotheses(clues):
+                if fit := confirm(hypothesis, clues.evidence):
+                    fits.append(fit)
+                    if not every:
+                        break
+        if fits:
+            yield fits
 
 
-class _Search:
-    def __init__(self) -> None:
-        self.failures: list[str] = []
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failures.append(scrubbed(describe(error)))
-
-    def in_cache(self, span: Span) -> tuple[dict[str, Fit], list[int] | None]:
-        """The causes that fit, and the positions where, if they are not the whole span. The strictest reading wins."""
-        if not span.finite:
-            return self.tried("in_cache", span, _having("IN_NAN")), None  # nothing can be fitted to a NaN
-        last_resort = _having("LAST_RESORT")
-        exact = [name for name in CAUSES if name not in last_resort]
-        # A fault in how values are stored also reaches later layers if attention read the stored values.
-        if fits := self.tried("in_cache", span, exact) or self.tried(
-            "in_cache", span.given_live, _having("IN_STORAGE")
-        ):
-            return fits, None
-        local = [name for name in exact if name not in _having("REACHES_THE_END")]
-        if (part := span.wrong_part()) and (fits := self.tried("in_cache", part, local)):
-            return fits, part.positions.tolist()
-        forgiving = span.forgiving()
-        unguided = [(replace(forgiving, strays=()), exact)] if forgiving.strays else []
-        for evidence, names in ((forgiving, exact), *unguided, (span, last_resort), (forgiving, last_resort)):
-            if fits := self.tried("in_cache", evidence, names):
-                break
-        return fits, None
-
-    def tried(self, function: str, evidence: Span | Case, names: Sequence[str] = CAUSES) -> dict[str, Fit]:
-        if isinstance(evidence, Span) and not evidence.off:
-            return {}
-        fits: dict[str, Fit] = {}
-        for name in names:
-            if hasattr(module := import_module(f"{__name__}.{name}"), function):
-                with self.guarded():
-                    if fit := getattr(module, function)(evidence):
-                        fits[name] = fit
-        return fits
-
-
-def _having(flag: str) -> list[str]:
-    return [name for name in CAUSES if getattr(import_module(f"{__name__}.{name}"), flag, False)]
-
-
-def _first_sign(case: Case, span: Span | None, failure: str | None) -> Statement:
-    if wrong := None if span else next((one for one in case.judgement.states if one.off), None):
-        return state("unexplained.state", where=wrong.where, failure=failure)
-    if not (span and (first := span.slots.first_off())):
-        # A wrong model's greedy choices fit a temperature too, so with ids alone this is a hint and no cause.
-        heat = fitted_temperature(case) if case.judgement.evidence == ["ids"] else None
-        return state(
-            "unexplained", where=None, cache="kv" in case.judgement.evidence, temperature=heat, failure=failure
-        )
-    layer, side, head, position = first
-    # An error that goes on into later layers was computed, and a layer's K and V are the first things it computes.
-    computed = layer > 0 and (span.off[-1][0] > layer or layer == span.shape.attending[-1])
-    dtype = span.live[layer][0].dtype  # an engine or a file can hold another than its cell claims
-    stored = str(dtype).removeprefix("torch.") if torch.finfo(dtype).eps > torch.finfo(span.dtype).eps else None
-    where = span.slots.slot_place(layer, side, head, span.start + position)
-    return state(
-        "unexplained", where=where, layer=layer, computed=computed, stored=stored, temperature=None, failure=failure
-    )
+@contextmanager
+def noting(failures: list[str]) -> Iterator[None]:
+    """The drift is proven already, so a part of the search that fails, as for want of memory, costs only itself."""
+    try:
+        yield
+    except Exception as error:
+        failures.append(scrubbed(describe(error)))

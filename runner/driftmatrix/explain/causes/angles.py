@@ -1,24 +1,28 @@
 """What the causes that turn K by the wrong angle share."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Left
-from driftmatrix.explain.causes.span import Change, Span
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.kv.cache import KV
-from driftmatrix.models.alteration import Alteration, Rope, rope_of
+from driftmatrix.models.change import CacheChange, Change
+from driftmatrix.models.edits import Angles, with_angles
+from driftmatrix.models.traits import Rope, rope_of
+from driftmatrix.statement import Statement
 
-Angles = Callable[[Tensor], Tensor]
 
-
-def suspect_rope(span: Span) -> Rope | None:
-    """The model's RoPE, if the error starts in K alone, and the sequence is too short to switch its frequencies."""
-    layer, side = span.off[0]
-    if span.shape.is_switched(span.start + len(span.ids)):
+def suspect_rope(clues: Clues) -> Rope | None:
+    """The model's RoPE, unless it switches its frequencies here, or a cache's error does not start in K alone."""
+    span, shape = clues.span, clues.model.shape
+    if shape.is_switched(span.start + len(span.ids) if span else clues.length):
         return None
-    return rope_of(span.oracle.model) if side == 0 and (layer, 1) not in span.off and not span.shape.latent else None
+    if span and (span.off[0][1] or (span.off[0][0], 1) in span.off or shape.latent):
+        return None
+    return rope_of(clues.model)
 
 
 def as_points(key: Tensor, pairs: int) -> Tensor:
@@ -36,12 +40,12 @@ def true_angles(span: Span, rope: Rope) -> Tensor:
     return span.positions[:, None].double() * rope.frequencies.double()
 
 
-def retuned(span: Span, rope: Rope, angles: Angles, gain: float | None = None) -> Change:
+def retuned(span: Span, rope: Rope, angles: Angles, gain: float | None = None) -> CacheChange:
     extra, factor = angles(span.positions).double() - true_angles(span, rope), (gain or rope.gain) / rope.gain
     return lambda kv, layer, side: kv[layer][side] if side else turned(kv[layer][side], extra, factor)
 
 
-def first_layer_fits(span: Span, change: Change) -> bool:
+def first_layer_fits(span: Span, change: CacheChange) -> bool:
     layer = span.off[0][0]
 
     def changed(kv: KV) -> KV:
@@ -50,10 +54,16 @@ def first_layer_fits(span: Span, change: Change) -> bool:
     return not span.is_wrong(span.errors([span.live[layer]], changed(span.oracle.kv), changed(span.floor.kv), layer))
 
 
-def try_angles(span: Span, rope: Rope, angles: Angles, gain: float | None = None) -> Left | None:
-    """Either only the stored K has these angles, or the model computed with them."""
-    change = retuned(span, rope, angles, gain)
-    if not first_layer_fits(span, change):
-        return None
-    left = span.applied(change)
-    return span.rerun(Alteration(angles=angles, rope_gain=gain)) if left is None else left
+def turning(rope: Rope, cause: str, found: Statement, angles: Angles, gain: float | None = None) -> Hypothesis:
+    return Hypothesis(cause, found, Change(with_angles(angles, gain), (rope.path,)))
+
+
+def turning_or_storing(
+    clues: Clues, rope: Rope, cause: str, found: Statement, angles: Angles, gain: float | None = None
+) -> Iterator[Hypothesis]:
+    """Either only the stored K has these angles, which a cache can show, or the model computed with them."""
+    if span := clues.span:
+        if not first_layer_fits(span, stored := retuned(span, rope, angles, gain)):
+            return
+        yield Hypothesis(cause, found, Change(cache=stored))
+    yield turning(rope, cause, found, angles, gain)

@@ -1,20 +1,26 @@
 """Another request's KV in one span: values that look like the model's, but have nothing to do with this prompt."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Fit, confirmed
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.judge.ratio import rms
+from driftmatrix.statement import state
 
-LAST_RESORT = True
+
+def hypotheses(span: Span) -> Iterator[Hypothesis]:
+    block = _longest_run(span.slots.over) if span.slack else _extent(span.slots.over)
+    if _confined(span, block) and {side for _, side in span.off} == {0, 1} and not _looks_computed(span, block):
+        yield from _in_block(span, block)
 
 
-def in_cache(span: Span) -> Fit | None:
-    first, whole = _extent(span.slots.off[span.off[0][0]]), _extent(span.slots.off)
-    if _confined(span, first) and first.stop < whole.stop and _extent(span.given_live.slots.off).stop < whole.stop:
-        span = span.given_live  # attention read the block, which spoilt all that follows it in later layers
-    return _fit(span)
+def was_read(span: Span) -> bool:
+    """Whether attention seems to have read a wrong block, which spoilt all that follows it in later layers."""
+    first, whole = _extent(span.slots.over[span.off[0][0]]), _extent(span.slots.over)
+    return _confined(span, first) and first.stop < whole.stop and _extent(span.given_live.slots.over).stop < whole.stop
 
 
 def _extent(off: Tensor) -> slice:
@@ -41,26 +47,22 @@ def _looks_computed(span: Span, block: slice) -> bool:
     return goes_on and last == span.shape.attending[-1] and not {(0, 0), (0, 1)} <= set(span.off)
 
 
-def _fit(span: Span) -> Fit | None:
-    block = _longest_run(span.slots.off) if span.slack else _extent(span.slots.off)
-    if not _confined(span, block) or {side for _, side in span.off} != {0, 1}:
-        return None
-    if _looks_computed(span, block):
-        return None
-    if span.slots.off[span.slots.off_heads][:, block].float().mean() < 0.7:
-        return None
+def _in_block(span: Span, block: slice) -> Iterator[Hypothesis]:
+    if span.slots.over[span.slots.off_heads][:, block].float().mean() < 0.7:
+        return
     layers = [tensor for tensor in span.off if tensor[0] > 0] or span.off  # equal tokens are equal in layer 0
     measures = torch.stack([_likeness(span, *tensor, block) for tensor in layers])
     strangeness, kinship = measures[[side == 0 for _, side in layers]][:, 0].mean(), measures[:, 1].median()
     if not (strangeness < 1 and kinship < 0.5 and measures[:, 2].median() < 0.5):
-        return None
+        return
 
     def restored(layer: int, side: int) -> Tensor:
         live, truth = span.pair(layer, side)
         return torch.cat([live[:, : block.start], truth[:, block], live[:, block.stop :]], dim=1)
 
     start, stop = span.start + block.start, span.start + block.stop
-    return confirmed(span.undone(restored), "foreign_block", start=start, stop=stop, tensors=span.where())
+    found = state("foreign_block", start=start, stop=stop, tensors=span.where())
+    yield Hypothesis("foreign_block", found, span.undoing(restored))
 
 
 def _likeness(span: Span, layer: int, side: int, block: slice) -> Tensor:

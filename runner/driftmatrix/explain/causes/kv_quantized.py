@@ -1,4 +1,4 @@
-"""KV stored in 8 bits or fewer: the values lie on a coarse grid, each at the point nearest to the true one."""
+"""KV stored in 8 bits or fewer."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,26 +8,55 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Fit, confirmed
-from driftmatrix.explain.causes.span import Span
-from driftmatrix.judge.ratio import rms
-
-IN_STORAGE = True
+from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis, Remainder
+from driftmatrix.models.change import Change
+from driftmatrix.models.grids import Grid
+from driftmatrix.statement import Statement, state
 
 _COARSEST = 0.3
 """Relative RMS. Four bits cost up to about 0.2; any values at all lie on some grid that costs more."""
 
-_HEAD = -2
 _Snap = Callable[[Tensor, Tensor], Tensor | None]
 """Takes live's values and others, and returns the others rounded to live's grid; None if live has no such grid."""
 
 
-def in_cache(span: Span) -> Fit | None:
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    yield from _seen(clues.span) if clues.span else _usual(clues)
+
+
+def _usual(clues: Clues) -> Iterator[Hypothesis]:
+    """The grids that engines use, in the prefill and the decoder, or in the decoder alone."""
+    shape, slight = clues.model.shape, ("FP8 e4m3", None, False)
+    if shape.attending and not clues.case.reference.weights.claim.kv:  # one that is declared is no fault
+        yield _stored(*slight)
+    if shape.attending and clues.effort > Effort.SLIGHT:
+        dim = math.gcd(*(size for layer in shape.attending for _, size in shape.sides(layer)))
+        grids = [("FP8 e4m3", None), ("FP8 e5m2", None), ("INT8", dim), ("INT4", dim), ("UINT4", dim)]
+        grids += [("INT8", 32), ("Q4_0", 32)] if dim % 32 == 0 else []
+        yield from (_stored(*grid, later) for grid in grids for later in (False, True) if (*grid, later) != slight)
+
+
+def _stored(name: str, group: int | None, decoder_only: bool) -> Hypothesis:
+    change = Change(
+        stored=lambda values: Grid.named(name, group).rounded(values).to(values.dtype), decoder_only=decoder_only
+    )
+    return Hypothesis("kv_quantized", state("kv_quantized.logprobs", grid=name, group=group), change)
+
+
+def _seen(span: Span) -> Iterator[Hypothesis]:
+    """The values lie on a coarse grid, each at the point nearest to the true one."""
+
+    def found(grid: str | None, group: str | int | None, snap: _Snap, _left: Remainder) -> Statement:
+        return state(
+            "kv_quantized", grid=grid or _plain_fp8(span), group=group, tensors=span.where(_on_grid(span, snap))
+        )
+
     for grid, group, snap in _grids(math.gcd(*(span.shape.sides(layer)[side][1] for layer, side in span.off))):
-        if (left := span.undone(partial(_unrounded, span, snap))) is not None:
-            tensors = span.where(_on_grid(span, snap))
-            return confirmed(left, "kv_quantized", grid=grid or _plain_fp8(span), group=group, tensors=tensors)
-    return None
+        yield Hypothesis(
+            "kv_quantized", partial(found, grid, group, snap), span.undoing(partial(_unrounded, span, snap))
+        )
 
 
 def _plain_fp8(span: Span) -> str | None:
@@ -66,10 +95,14 @@ def _grids(dim: int) -> Iterator[tuple[str | None, str | int | None, _Snap]]:
     The first is any fixed grid.
     """
     yield None, None, _fixed
-    groups: dict[str | int, int] = {"head": _HEAD, "channel": 0, "token": -1}
-    groups |= {size: size for size in (32, 16) if size < dim and dim % size == 0}
-    for (group, size), grid in product(groups.items(), ("INT8", "UINT8", "FP8", "INT4", "UINT4")):
-        yield grid, group, partial(_scaled, grid, size)
+    groups: list[str | int] = [
+        "head",
+        "channel",
+        "token",
+        *(size for size in (32, 16) if size < dim and dim % size == 0),
+    ]
+    for group, grid in product(groups, ("INT8", "UINT8", "FP8 e4m3", "INT4", "UINT4")):
+        yield grid.removesuffix(" e4m3"), group, partial(_scaled, grid, group)
 
 
 def _fixed(live: Tensor, other: Tensor) -> Tensor | None:
@@ -81,26 +114,11 @@ def _fixed(live: Tensor, other: Tensor) -> Tensor | None:
     return torch.stack(heads)
 
 
-def _scaled(name: str, size: int, live: Tensor, other: Tensor) -> Tensor | None:
+def _scaled(name: str, group: str | int, live: Tensor, other: Tensor) -> Tensor | None:
     """A scale that follows the data is read back from live's own extremes in each group."""
-    size = live.shape[2] if size == _HEAD else size
-    if size > 0 and live.shape[2] % size:
-        return None
-    axes = {0: (1,), -1: (0, 2)}.get(size, (3,))
-    ours, theirs = (x.unflatten(2, (-1, size)) if size > 0 else x for x in (live, other))
-    levels = {"INT8": 127, "UINT8": 255, "FP8": 448, "INT4": 7, "UINT4": 15}[name]
-    zero = ours.amin(axes, keepdim=True) if name[0] == "U" else torch.zeros(())
-    step = ((ours - zero).abs().amax(axes, keepdim=True) / levels).clamp(min=1e-30)
-
-    def snapped(values: Tensor) -> Tensor:
-        units = (values - zero) / step
-        if name != "FP8":
-            return units.round() * step + zero
-        beyond = units - units.clamp(-levels, levels)  # clipping is another fault, so it is not rounded away
-        return ((units - beyond).to(torch.float8_e4m3fn).to(units.dtype) + beyond) * step
-
-    nearest = snapped(theirs)
+    axes = {"channel": (0, 2, 1), "token": (1, 0, 2)}.get(str(group), (0, 1, 2))  # each is its own inverse
+    grid = Grid.named(name, group if isinstance(group, int) else "tensor" if group == "token" else "row")
+    ours, theirs = live.permute(axes), other.permute(axes)
+    snapped, nearest = (grid.rounded(values, like=ours, dtype=live.dtype) for values in (ours, theirs))
     # Storing the grid in BF16 blurs it, but live must still be far closer to it than values that never met it.
-    if rms((snapped(ours) - ours).flatten()) > 0.6 * rms((nearest - theirs).flatten()):
-        return None
-    return nearest.reshape(live.shape)
+    return None if (snapped - ours).norm() > 0.6 * (nearest - theirs).norm() else nearest.permute(axes)

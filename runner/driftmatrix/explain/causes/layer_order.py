@@ -1,13 +1,17 @@
 """Layers paired wrongly: a layer matches another layer."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Fit, confirmed
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.kv.cache import KV, Layer
+from driftmatrix.models.change import Change
+from driftmatrix.statement import state
 
 
-def in_cache(span: Span) -> Fit | None:
+def hypotheses(span: Span) -> Iterator[Hypothesis]:
     def sketch(kv: KV) -> list[Layer]:
         """The last few positions are enough to tell layers apart."""
         last = slice(-max(8, 4 * span.slack), None)
@@ -20,4 +24,5 @@ def in_cache(span: Span) -> Fit | None:
     live, truth = sketch(span.live), sketch(span.oracle.kv)
     source = [[nearest(layer[side], side) for layer in live] for side in (0, 1)]
     moved = list(dict.fromkeys((layer, source[side][layer]) for layer, side in span.off))
-    return confirmed(span.applied(lambda kv, layer, side: kv[source[side][layer]][side]), "layer_order", moved=moved)
+    change = Change(cache=lambda kv, layer, side: kv[source[side][layer]][side])
+    yield Hypothesis("layer_order", state("layer_order", moved=moved), change)

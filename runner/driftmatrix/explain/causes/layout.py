@@ -1,14 +1,17 @@
 """The same values in another order: a page written with its axes one way and read with them another."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations, product
 
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Fit, Left, confirmed
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.kv.cache import KV
+from driftmatrix.models.change import Change
+from driftmatrix.statement import state
 
 _AXES = ("kv", "heads", "tokens", "dim")
 _TOKENS = 2
@@ -39,24 +42,24 @@ class _Mixup:
         return source
 
 
-def in_cache(span: Span) -> Fit | None:
+def hypotheses(span: Span) -> Iterator[Hypothesis]:
     if len({side for layer in span.shape.attending for side in span.shape.sides(layer)}) > 1:
-        return None
-    if (left := span.applied(lambda kv, layer, side: kv[layer][1 - side])) is not None:
-        return confirmed(left, "layout.sides", tensors=span.where())
+        return
+    swapped = Change(cache=lambda kv, layer, side: kv[layer][1 - side])
+    yield Hypothesis("layout", state("layout.sides", tensors=span.where()), swapped)
     for mixup, page in _candidates(span):
+        written, read = ([_AXES[axis] for axis in order] for order in (mixup.written, mixup.read))
+        found = state("layout", page=page, written=written, read=read, tensors=span.where())
         for tail in ("padded", "short", "untouched") if len(span.ids) % page else ("short",):
-            if (left := _applied(span, mixup, page, tail)) is not None:
-                written, read = ([_AXES[axis] for axis in order] for order in (mixup.written, mixup.read))
-                return confirmed(left, "layout", page=page, written=written, read=read, tensors=span.where())
-    return None
+            if change := _mixed_up(span, mixup, page, tail):
+                yield Hypothesis("layout", found, change)
 
 
 def _candidates(span: Span) -> list[tuple[_Mixup, int]]:
     """Tries every mix-up at every page size on a sample of the wrong values, and keeps the few that match."""
     layer, tokens = span.off[0][0], len(span.ids)
     live, truth = (torch.stack(sides) for sides in zip(span.pair(layer, 0), span.pair(layer, 1), strict=True))
-    wrong = span.slots.off[layer].nonzero()
+    wrong = span.slots.over[layer].nonzero()
     if not len(wrong):
         return []
     generator = torch.Generator().manual_seed(0)
@@ -76,7 +79,7 @@ def _candidates(span: Span) -> list[tuple[_Mixup, int]]:
     return [(mixup, page) for _, mixup, page in sorted(found, key=lambda item: -item[0])[:8]]
 
 
-def _applied(span: Span, mixup: _Mixup, page: int, tail: str) -> Left | None:
+def _mixed_up(span: Span, mixup: _Mixup, page: int, tail: str) -> Change | None:
     """The last page may have been padded, reordered at its own size, or left alone."""
     heads, tokens, dim = span.oracle.kv[span.off[0][0]][0].shape
     shape = torch.Size((2, heads, tokens, dim))
@@ -95,4 +98,4 @@ def _applied(span: Span, mixup: _Mixup, page: int, tail: str) -> Left | None:
         values = torch.stack(kv[layer])[tuple(axis[side] for axis in source)]
         return torch.where(known[side], values, span.pair(layer, side)[0])
 
-    return span.applied(change)
+    return Change(cache=change)

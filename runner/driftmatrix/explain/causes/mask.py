@@ -1,97 +1,136 @@
-"""Attention saw the wrong tokens: layer 0's K and V are right, and later layers' are not."""
+"""Attention saw the wrong tokens."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Fit, minimise
-from driftmatrix.explain.causes.span import Span, side_by_side
-from driftmatrix.models.alteration import Alteration, window_of
-from driftmatrix.statement import Statement, state
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.fitting import minimise
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.change import Change, Changed
+from driftmatrix.models.traits import window_of
+from driftmatrix.reference.scoring import run_pass
+from driftmatrix.statement import state
+
+_PROBED = 8
+"""Tokens on which a model is asked whether it takes a mask."""
 
 
-@dataclass(frozen=True)
-class _Guess:
-    found: Statement
-    alteration: Alteration
-    pads: tuple[int, ...] = ()
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    if clues.span and not _starts_after_attention(clues.span):
+        return
+    if clues.case.route.session.once(("takes_masks", clues.prompt), partial(_takes_masks, clues)):
+        yield from _from_cache(clues, clues.span) if clues.span else _usual(clues)
+    if clues.span and _first_wrong(clues.span)[0] == 0 and clues.span.off[0][0] <= 2:
+        for token in clues.span.pad_ids:
+            for position in (0, 1):
+                yield _best(clues, partial(_pads, token=token, position=position), 1, max(512, len(clues.span.ids)))
 
 
-def in_cache(span: Span) -> Fit | None:
-    layer = span.off[0][0]
-    spreads = len({layer for layer, _ in span.off}) > 1 or layer == span.shape.attending[-1]
-    if layer <= span.shape.attending[0] or not spreads:
-        return None
-    live = side_by_side([span.pair(layer, side)[0] for side in (0, 1)])
-
-    def cost(guess: _Guess) -> float:
-        found = span.computed(span.oracle, guess.alteration, (*guess.pads, *span.ids), layer + 1)[layer]
-        return float((live - side_by_side(found)[:, :, len(guess.pads) :]).norm().nan_to_num(torch.inf))
-
-    for guess in _guesses(span, layer, cost):
-        if cost(guess) < 0.7 * float((live - side_by_side(span.oracle.kv[layer])).norm()):
-            left = span.rerun_padded(guess.alteration, guess.pads)
-            if left is not None:
-                return Fit(guess.found, left)
-    return None
+def _seeing(kind: str, visible: Callable[[Tensor, Tensor], Tensor], later: bool = False, **fitted: int) -> Hypothesis:
+    """`visible` takes the columns of queries and of keys. With `later`, the fault is in the decoder only."""
+    return Hypothesis("mask", state(kind, **fitted), Change(visible=visible, decoder_only=later))
 
 
-def _seeing(kind: str, visible: Callable[[Tensor, Tensor], Tensor], **fitted: int) -> _Guess:
-    return _Guess(state(kind, **fitted), Alteration(visible=visible))
+def _looking_ahead(end: int) -> Iterator[Hypothesis]:
+    """`end` is the number of tokens that are computed together, here and below."""
+    yield _seeing("mask.none", lambda q, k: (k <= q) | (k < end))
+    yield _seeing("mask.next", lambda q, k: k <= torch.where(q < end - 1, q + 1, q))
 
 
-def _window(size: int) -> _Guess:
+def _open(end: int, size: int) -> Hypothesis:
+    return _seeing("mask.open", lambda q, k: (k <= q) | ((k < end) & (k // size == q // size)), piece=size)
+
+
+def _blind(end: int, size: int) -> Hypothesis:
+    return _seeing("mask.blind", lambda q, k: (k <= q) & ((q >= end) | (k // size == q // size)), piece=size)
+
+
+def _window(size: int) -> Hypothesis:
     return _seeing("mask.window", lambda q, k: (k <= q) & (q - k < size), window=size)
 
 
-def _blind(size: int) -> _Guess:
-    return _seeing("mask.blind", lambda q, k: (k <= q) & (k // size == q // size), piece=size)
+def _looking_back(clues: Clues) -> Iterator[Hypothesis]:
+    yield _seeing("mask.self", lambda q, k: (k < q) | (q + k == 0))
+    yield _seeing("mask.self", lambda q, k: k < q, later=True)
+    if (own := window_of(clues.model)) and own <= clues.length:
+        yield _seeing("mask.no_window", lambda q, k: k <= q, window=own)
+        yield from (_window(size) for size in (own - 1, own + 1) if size)
 
 
-def _open(size: int) -> _Guess:
-    return _seeing("mask.open", lambda q, k: k // size <= q // size, piece=size)
-
-
-def _pads(count: int, token: int, position: int) -> _Guess:
+def _pads(count: int, token: int, position: int) -> Hypothesis:
     def positions(columns: Tensor) -> Tensor:
         return torch.where(columns < count, position, columns - count)
 
-    return _Guess(state("mask.pads", pads=count), Alteration(positions=positions), (token,) * count)
+    return Hypothesis("mask", state("mask.pads", pads=count), Change(positions=positions, pads=(token,) * count))
 
 
-def _best(guess: Callable[[int], _Guess], cost: Callable[[_Guess], float], most: int) -> _Guess:
-    at = cache(lambda size: cost(guess(size)))
-    near = round(minimise(lambda size: at(round(size)), 0.6, most + 0.4, most.bit_length() + 6))
-    return guess(min(range(max(1, near - 2), near + 3), key=at))
+def _best(clues: Clues, member: Callable[[int], Hypothesis], least: int, most: int) -> Hypothesis:
+    left = cache(lambda size: clues.left_by(member(size)))
+    near = round(minimise(lambda size: left(round(size)), least - 0.4, most + 0.4, (most // least).bit_length() + 6))
+    return member(min({least, most, *range(max(1, near - 2), near + 3)}, key=left))
 
 
-def _guesses(span: Span, layer: int, cost: Callable[[_Guess], float]) -> Iterator[_Guess]:
-    """Sizes come from where the error starts and stops, or from a search. The cheap guesses go first."""
-    by_position = (span.slots.error[layer] / span.slots.floor[layer]).mean((0, 1))
-    first, end = span.start + int((by_position > 3).int().argmax()), span.start + len(span.ids)
-    # A window of nearly the whole prompt shows late. Each guess costs a pass up to this layer, so only it is tried.
-    if layer > 2:
+def _usual(clues: Clues) -> Iterator[Hypothesis]:
+    prompt, steps = clues.prompt, clues.case.judgement.steps
+    yield from _looking_ahead(prompt)
+    yield from _looking_back(clues)
+    for width in (width for width in clues.widths if prompt / 16 <= width < prompt):
+        yield from (_blind(prompt, width), _open(prompt, width))
+    # A window shows once the first token has left it. If that was before the output, its size is sought.
+    if steps and steps.over.any() and (step := steps.index[int(steps.over.int().argmax())]):
+        yield from (_window(size) for size in range(prompt + step - 3, prompt + step) if size > 0)
+        return
+    left = cache(lambda size: clues.left_by(_window(size)))
+    if left(best := min((2**power for power in range(1, prompt.bit_length() + 1)), key=left)) < 0.9:
+        yield from map(_window, (best - 1, best, best + 1))
+        yield _best(clues, _window, best // 2, min(2 * best, prompt))
+
+
+def _from_cache(clues: Clues, span: Span) -> Iterator[Hypothesis]:
+    """Sizes come from where the error starts and stops, or from a search. The cheap hypotheses go first."""
+    (first, by_position), end = _first_wrong(span), span.start + len(span.ids)
+    # A window of nearly the whole prompt shows late. Each hypothesis costs a pass up to this layer, so few are tried.
+    if span.off[0][0] > 2:
         in_any = (span.slots.error / span.slots.floor).mean((1, 2)).amax(0) > 3
         tail = end - int(in_any.flip(0).cumprod(0).sum())  # where the last run of wrong positions begins
-        sizes = dict.fromkeys(size for size in (tail, tail - 1, first, first - 1) if 0 < size < end)
-        yield from (guess(size) for size in sizes for guess in (_window, _blind))
+        for size in dict.fromkeys(size for size in (tail, tail - 1, first, first - 1) if 0 < size < end):
+            yield from (_window(size), _blind(end, size))
         return
     if first == span.start:  # the first token saw something that it should not
-        yield _seeing("mask.none", lambda q, k: (q >= 0) & (k >= 0))
-        yield _seeing("mask.next", lambda q, k: k <= q + 1)
+        yield from _looking_ahead(end)
         right = (by_position < 3).nonzero().flatten()  # the last token of a piece has nothing more to see
-        yield from map(_open, dict.fromkeys([*(int(last) + 1 for last in right[:3]), span.start or end]))
-    if first == 0:
-        for token in span.pad_ids:
-            for position in (0, 1):
-                yield _best(partial(_pads, token=token, position=position), cost, max(512, end))
-        return
-    yield from (guess(size) for size in (first, first - 1) for guess in (_window, _blind) if size)
-    yield _seeing("mask.self", lambda q, k: (k < q) | (q + k == 0))
-    if own := window_of(span.oracle.model):
-        yield _seeing("mask.no_window", lambda q, k: k <= q, window=own)
-        yield from (_window(size) for size in (own - 1, own + 1) if size)
-    yield _best(_window, cost, end)
+        yield from map(partial(_open, end), dict.fromkeys([*(int(last) + 1 for last in right[:3]), span.start or end]))
+    if first:
+        yield from (one for size in (first, first - 1) if size for one in (_window(size), _blind(end, size)))
+        yield from _looking_back(clues)
+        yield _best(clues, _window, 1, end)
+
+
+def _first_wrong(span: Span) -> tuple[int, Tensor]:
+    """The first position that is off in the first wrong layer, and each position's error there over its floor."""
+    layer = span.off[0][0]
+    by_position = (span.slots.error[layer] / span.slots.floor[layer]).mean((0, 1))
+    return span.start + int((by_position > 3).int().argmax()), by_position
+
+
+def _starts_after_attention(span: Span) -> bool:
+    """Whether the first layer's K and V are right, and the error goes on from where it starts."""
+    layer = span.off[0][0]
+    spreads = len({layer for layer, _ in span.off}) > 1 or layer == span.shape.attending[-1]
+    return layer > span.shape.attending[0] and spreads
+
+
+def _takes_masks(clues: Clues) -> bool:
+    """Whether the model can be given a mask for each pair of tokens. One with ALiBi, or a recurrent one, may not."""
+    causal = Changed(clues.model, Change(visible=lambda q, k: k <= q))
+    ids, yardstick = clues.case.request.ids, clues.case.judgement.yardstick
+    try:
+        cache = run_pass(causal, ids[:_PROBED])[1]
+        run_pass(causal, ids[:2], yardstick.oracle.kv if yardstick else cache)
+    except Exception:  # each family fails in a way of its own
+        return False
+    return True

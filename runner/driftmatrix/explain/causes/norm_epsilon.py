@@ -1,31 +1,39 @@
-"""Another epsilon in the norms: in layer 0, K and V share a factor for each token."""
+"""Another epsilon in the norms."""
 
-import torch
+from collections.abc import Iterator
+from typing import Any
 
-from driftmatrix.explain.causes.fit import Fit, confirmed, differs, minimise, roundest
-from driftmatrix.explain.causes.span import Span
-from driftmatrix.models.alteration import Alteration, epsilon_of
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.fitting import Setting
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.change import Change
+from driftmatrix.models.edits import with_setting
+from driftmatrix.models.model import Model
+from driftmatrix.models.traits import epsilon_name, epsilons_of
+from driftmatrix.statement import state
 
 
-def in_cache(span: Span) -> Fit | None:
-    own = epsilon_of(span.oracle.model)
-    if not own or span.off[0][0] > 1 or span.shape.attending[0]:
-        return None
-    live, truth = span.pair(0, 1)
+def in_all_norms(clues: Clues) -> Iterator[Hypothesis]:
+    span, epsilons = clues.span, epsilons_of(clues.model)
+    if epsilons and not (span and (span.off[0][0] > 1 or span.shape.attending[0])):  # it would show in the first layers
+        yield from _fitted(clues, tuple(epsilons), next(iter(epsilons.values())), None)
 
-    def values(epsilon: float) -> torch.Tensor:
-        return span.computed(span.oracle, Alteration(epsilon=epsilon), layers=1)[0][1]
 
-    def cost(epsilon: float) -> float:
-        return float((live - values(epsilon)).norm())
+def in_one_norm(clues: Clues) -> Iterator[Hypothesis]:
+    for place in clues.modules("norm"):
+        if name := epsilon_name(clues.part(place)):
+            yield from _fitted(clues, place.paths, getattr(clues.part(place), name), place.name)
 
-    if not torch.cosine_similarity((live - truth).flatten(), (values(10 * own) - truth).flatten(), dim=0).abs() > 0.3:
-        return None
-    epsilon = roundest(minimise(cost, 1e-13, 1.0, 36), cost)
-    if not differs(epsilon, own, 0.05):
-        return None
-    # In FP32 the fit also absorbs the bias of an engine's sums, so a round number next to it is tried first.
-    for value in dict.fromkeys([float(f"{epsilon:.3g}"), epsilon]):
-        if left := span.rerun(Alteration(epsilon=value)):
-            return confirmed(left, "norm_epsilon", epsilon=value, model_epsilon=own, one=False)
-    return None
+
+def _fitted(clues: Clues, paths: tuple[str, ...], own: float, module: str | None) -> Iterator[Hypothesis]:
+    def member(epsilon: float) -> Hypothesis:
+        found = state("norm_epsilon", epsilon=epsilon, model_epsilon=own, one=module is not None)
+        return Hypothesis("norm_epsilon", found, Change(with_setting(_epsilon, epsilon), paths), module)
+
+    if own:
+        yield from clues.fitted(member, Setting(own, (own * 10, own * 1e3, 1.0), least_change=0.05))
+
+
+def _epsilon(model: Model, path: str) -> tuple[Any, str]:
+    part = model.module.get_submodule(path)
+    return part, epsilon_name(part) or "eps"

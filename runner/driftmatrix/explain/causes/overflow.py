@@ -1,22 +1,28 @@
 """NaN or infinity, with every earlier layer at the floor."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
-from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes.fit import Fit
-from driftmatrix.explain.causes.span import Span, side_by_side
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.evidence.cache import Span, side_by_side
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.statement import state
 
-IN_NAN = True
 
-
-def in_cache(span: Span) -> Fit | None:
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    span, live = clues.span, clues.case.live
+    if not span:
+        if live.kv and live.logits is not None and not live.logits.isfinite().all():
+            yield Hypothesis("overflow", state("overflow.head"), None)
+        return
     layer = span.off[0][0]
     values = _values(span, layer)
     if values.isfinite().all() or is_unwritten(span) or (values.isnan().any() and not _spreads(span, layer)):
-        return None
+        return
     side, position, head = (~values.isfinite().all(-1)).transpose(1, 2).nonzero()[0].tolist()
-    return Fit(state("overflow", layer=layer, where=span.slots.slot_place(layer, side, head, span.start + position)))
+    where = span.slots.slot_place(layer, side, head, span.start + position)
+    yield Hypothesis("overflow", state("overflow", layer=layer, where=where), None)
 
 
 def is_unwritten(span: Span) -> bool:
@@ -42,9 +48,3 @@ def _values(span: Span, layer: int) -> Tensor:
 def _spreads(span: Span, layer: int) -> bool:
     later = [index for index in span.shape.attending if index > layer]
     return not later or not _values(span, later[0]).isfinite().all()
-
-
-def in_output(case: Case) -> Fit | None:
-    if case.live.kv and case.live.logits is not None and not case.live.logits.isfinite().all():
-        return Fit(state("overflow.head"))
-    return None

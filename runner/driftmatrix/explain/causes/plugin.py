@@ -1,33 +1,35 @@
-"""Tries a cause that another package registered. It only proposes: it is confirmed here, as every cause is."""
+"""The causes that other packages registered. Each only proposes, and is confirmed as every cause is."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.metadata import EntryPoint
 
-from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes.fit import Fit, Left
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.explain.view import plain_data, view_of
-from driftmatrix.judge.judgement import step_errors
+from driftmatrix.models.change import Change
+from driftmatrix.plan.plugins import plugins
 from driftmatrix.routes.answer import wrong
 from driftmatrix.routes.answer_arrays import AnswerReader
 from driftmatrix.statement import Statement
 
 
-def plugin_cause(function: Callable[..., Any], case: Case, span: Span | None) -> Fit | None:
-    """`function` returns None, or live's `kv`, `logits` or `top_logprobs` with the fault undone."""
-    given = function(view_of(case))
+def plugin_hypotheses() -> list[Callable[[Clues], Iterator[Hypothesis]]]:
+    return [partial(_proposed, name, point) for name, point in plugins("causes").items()]
+
+
+def _proposed(name: str, point: EntryPoint, clues: Clues) -> Iterator[Hypothesis]:
+    """The plug-in returns None, or live's `kv`, `logits` or `top_logprobs` with the fault undone."""
+    case, span = clues.case, clues.span
+    given = point.load()(view_of(case))
     if given is None:
-        return None
+        return
     if not isinstance(given, dict) or not isinstance(given.get("detail"), str):
         raise wrong("What a cause returns", "None, or a dict with a detail", given)
-    reader = AnswerReader(case.reference.weights.shape, case.yardstick.numerics, case.yardstick.vocab)
-    undone, left = reader.trace({**given, "output_ids": case.live.tokens}, len(case.request.ids)), None
-    if span and (kv := undone.decoded_kv if span.start else undone.kv):
-        left = span.against(span.oracle.kv, span.floor.kv, kv)
-    elif not span and case.judgement.steps and not all(ratio.within for ratio in case.judgement.steps.ratios()):
-        steps = step_errors(replace(case.live, logits=undone.logits, top=undone.top), case.yardstick)
-        whole = steps is not None and steps.index == case.judgement.steps.index
-        left = Left(steps.ratios()[0].ratio) if steps and whole and all(r.within for r in steps.ratios()) else None
+    reader = AnswerReader(case.reference.shape, case.yardstick.numerics, case.yardstick.vocab)
+    undone = reader.trace({**given, "output_ids": case.live.tokens}, len(case.request.ids))
     found = Statement("text", {**plain_data(given.get("parameters")), "text": given["detail"]})
-    return Fit(found, left) if left else None
+    if not span:
+        yield Hypothesis(name, found, Change(undone_output=undone))
+    elif kv := undone.decoded_kv if span.start else undone.kv:
+        yield Hypothesis(name, found, Change(undone_cache=lambda layer, side: kv[layer][side]))

@@ -1,50 +1,75 @@
 """Tokens at other positions than their own: restarted in each piece, counting pads, or off in decode."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from driftmatrix.explain.causes.angles import retuned, suspect_rope
-from driftmatrix.explain.causes.fit import Fit, confirmed
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.ratio import rms
-from driftmatrix.models.alteration import Alteration, rope_of
+from driftmatrix.models.change import Change
+from driftmatrix.models.traits import Rope, rope_of
+from driftmatrix.statement import state
 
 
-def in_cache(span: Span) -> Fit | None:
-    rope = suspect_rope(span)
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    if clues.span:
+        yield from _seen(clues.span, suspect_rope(clues))
+    elif clues.model.takes_positions:
+        yield from map(_in_decoding, (1, -1))
+        yield from _usual(clues) if clues.effort > Effort.SLIGHT else ()
+
+
+def _in_decoding(offset: int) -> Hypothesis:
+    moved = Change(positions=lambda true: (true + offset).clamp(min=0), decoder_only=True)
+    return Hypothesis("positions", state("positions.decode", shift=offset), moved)
+
+
+def _usual(clues: Clues) -> Iterator[Hypothesis]:
+    prompt = clues.prompt
+    padded = [-prompt % width for width in clues.widths if width < 4 * prompt]
+    yield from (_in_decoding(offset) for offset in dict.fromkeys([2, -2, -prompt, *padded]) if abs(offset) > 1)
+    frozen = Change(positions=lambda true: true.clamp(max=prompt), decoder_only=True)
+    yield Hypothesis("positions", state("positions.frozen", position=prompt), frozen)
+    for offset in () if rope_of(clues.model) else (1, 2):
+        found = state("positions", tokens=[0], positions=[offset], offset=offset)
+        yield Hypothesis("positions", found, Change(positions=partial(torch.add, other=offset)))
+
+    def restarting(width: int, true: Tensor) -> Tensor:
+        return torch.where(true < prompt, true % width, true)
+
+    for width in (width for width in clues.widths if prompt / 16 <= width < prompt):
+        change = Change(positions=partial(restarting, width))
+        yield Hypothesis("positions", state("positions.restart", piece=width), change)
+
+
+def _seen(span: Span, rope: Rope | None) -> Iterator[Hypothesis]:
+    """Reads each token's position from layer 0's K and V."""
     if not span.shape.plain or span.off[0][0] or (rope is None and rope_of(span.oracle.model)):
-        return None
+        return
     fitted = _fitted(span, learned=rope is None)
     if fitted is None:
-        return None
+        return
     offsets = fitted - span.positions
     jumps = torch.diff(offsets, prepend=torch.zeros(1, dtype=offsets.dtype)).nonzero().flatten().tolist()
     # With a position for each token, RoPE left out or doubled would fit too.
     if not jumps or len(jumps) > max(1, len(fitted) / 4):
-        return None
-    left = None
+        return
+    offset, tokens = int(fitted[0]) if jumps == [0] and span.start == 0 else None, [span.start + jump for jump in jumps]
+    found = state("positions", tokens=tokens, positions=fitted[jumps].tolist(), offset=offset)
     if rope:
-        left = span.applied(retuned(span, rope, lambda _true: fitted[:, None] * rope.frequencies.double()))
-    if left is None:
-        left = span.rerun(Alteration(positions=lambda _true: fitted[None]))
-    offset = int(fitted[0]) if jumps == [0] and span.start == 0 else None
-    if left is None and offset:
-        return _after_pads(span, offset)
-    tokens = [span.start + jump for jump in jumps]
-    return confirmed(left, "positions", tokens=tokens, positions=fitted[jumps].tolist(), offset=offset)
-
-
-def _after_pads(span: Span, count: int) -> Fit | None:
-    """Left padding without a mask: the same slip that counts the pads lets attention see them."""
+        stored = retuned(span, rope, lambda _true: fitted[:, None] * rope.frequencies.double())
+        yield Hypothesis("positions", found, Change(cache=stored))
+    yield Hypothesis("positions", found, Change(positions=lambda _true: fitted[None]))
+    # Left padding without a mask: the same slip that counts the pads lets attention see them.
     limit = getattr(span.oracle.model.config, "max_position_embeddings", None) or 2 * len(span.ids)
-    if not 0 < count <= limit - len(span.ids):
-        return None
-    for pad in span.pad_ids:
-        left = span.rerun_padded(Alteration(), [pad] * count)
-        if left is not None:
-            return confirmed(left, "positions.pads", pads=count)
-    return None
+    for pad in span.pad_ids if offset and 0 < offset <= limit - len(span.ids) else ():
+        yield Hypothesis("positions", state("positions.pads", pads=offset), Change(pads=(pad,) * (offset or 0)))
 
 
 def _fitted(span: Span, learned: bool) -> Tensor | None:

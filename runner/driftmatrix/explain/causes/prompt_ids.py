@@ -1,23 +1,25 @@
 """Live ran other ids than were sent, without saying so. Layer 0's V gives the tokens away."""
 
+from collections.abc import Iterator
+
 import torch
 
-from driftmatrix.explain.causes.fit import Fit, confirmed
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.ratio import rms
 from driftmatrix.judge.tokens import first_edit
-from driftmatrix.models.alteration import Alteration, rope_of
+from driftmatrix.models.change import Change
+from driftmatrix.models.traits import rope_of
+from driftmatrix.statement import state
 
-REACHES_THE_END = True
 
-
-def in_cache(span: Span) -> Fit | None:
-    wrong = span.slots.off[0].flatten(0, 1).any(0).nonzero().flatten().tolist()
+def hypotheses(span: Span) -> Iterator[Hypothesis]:
+    wrong = span.slots.over[0].flatten(0, 1).any(0).nonzero().flatten().tolist()
     if not span.shape.plain or span.start or (0, 0) not in span.off or (0, 1) not in span.off or not wrong:
-        return None
+        return
     if (span.slots.off_heads[0].float().mean() < 1) or len({layer for layer, _ in span.off}) < len(span.live):
-        return None  # another token changes every head and layer
+        return  # another token changes every head and layer
     model = span.oracle.model
     special = [token for token in (getattr(model.config, "bos_token_id", None), model.pad_id) if isinstance(token, int)]
     own = sorted({*span.ids, *special})
@@ -31,13 +33,13 @@ def in_cache(span: Span) -> Fit | None:
                 len(wrong) <= 4 and _tokens(span, [index], list(everything), index)
             )
             if not token:
-                return None
+                return
             found += token
     if not found:
-        return None
+        return
     for index, token_id in zip(wrong, found, strict=True):
         ids[index] = token_id
-    return confirmed(span.rerun(Alteration(), ids), "prompt_ids", ids=ids, edit=first_edit(span.ids, ids))
+    yield Hypothesis("prompt_ids", state("prompt_ids", ids=ids, edit=first_edit(span.ids, ids)), Change(ids=tuple(ids)))
 
 
 def _plausible(span: Span, wrong: list[int]) -> bool:

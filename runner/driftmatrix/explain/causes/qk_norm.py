@@ -1,25 +1,19 @@
 """The per-head norm of Q and K left out, as when a Qwen3 runs in a Qwen2 graph."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 
-from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes import trying
-from driftmatrix.explain.causes.fit import Fit, Left, confirmed
-from driftmatrix.explain.causes.span import Span
-from driftmatrix.models.alteration import Alteration, has_qk_norm
-
-_SKIPS = (("q_norm", "k_norm"), ("k_norm",), ("q_norm",))
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.change import Change
+from driftmatrix.models.edits import with_output
+from driftmatrix.models.traits import paths_named
+from driftmatrix.statement import state
 
 
-def _tried(rerun: Callable[[Alteration], Left | None]) -> Fit | None:
-    fits = (confirmed(rerun(Alteration(skip=skip)), "qk_norm", skipped=skip) for skip in _SKIPS)
-    return next(filter(None, fits), None)
-
-
-def in_cache(span: Span) -> Fit | None:
-    return _tried(span.rerun) if has_qk_norm(span.oracle.model) and span.off[0][0] in span.shape.attending[:2] else None
-
-
-def in_output(case: Case) -> Fit | None:
-    return _tried(partial(trying.rerun, case)) if has_qk_norm(case.models[0]) else None
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    span, skipped = clues.span, with_output(lambda _model, _path, given, _own: given)
+    if paths_named(clues.model, "k_norm") and (not span or span.off[0][0] in span.shape.attending[:2]):
+        for names in (("q_norm", "k_norm"), ("k_norm",), ("q_norm",)):
+            yield Hypothesis(
+                "qk_norm", state("qk_norm", skipped=names), Change(skipped, paths_named(clues.model, *names))
+            )

@@ -1,28 +1,32 @@
 """RoPE on adjacent dimensions where the model pairs a head's halves, or K stored in the other order."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.case import Case
 from driftmatrix.explain.causes.angles import first_layer_fits, suspect_rope, true_angles, turned
-from driftmatrix.explain.causes.fit import Fit, Left, confirmed
-from driftmatrix.explain.causes.span import Span
-from driftmatrix.explain.causes.trying import rerun
-from driftmatrix.kv.cache import KV, mapped
-from driftmatrix.models.alteration import Alteration, Rope, rope_of
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.kv.cache import KV
+from driftmatrix.models.change import Change
+from driftmatrix.models.edits import with_output
+from driftmatrix.models.model import Model
+from driftmatrix.models.traits import Rope, paths_named, rope_of
+from driftmatrix.statement import state
 
 
-def _orders(rope: Rope, dim: int) -> tuple[Tensor, Tensor, Tensor]:
-    """No change; adjacent pairs into halves; and halves into adjacent pairs."""
-    same, pairs = torch.arange(dim), len(rope.frequencies)
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    span, shape = clues.span, clues.model.shape
+    rope = suspect_rope(clues) if span else rope_of(clues.model)
+    if not rope or shape.latent or not shape.attending:
+        return
+    same, pairs = torch.arange(shape.head_dim), len(rope.frequencies)
     into_halves = torch.cat([same[: 2 * pairs : 2], same[1 : 2 * pairs : 2], same[2 * pairs :]])
-    return same, into_halves, into_halves.argsort()
-
-
-def in_cache(span: Span) -> Fit | None:
-    if not (rope := suspect_rope(span)):
-        return None
-    same, into_halves, into_adjacent = _orders(rope, span.shape.head_dim)
+    into_adjacent = into_halves.argsort()
+    # Each has an order of K ahead of RoPE and one behind it. The second shows only in a cache.
     for pairing, before, after in (
         ("stored_adjacent", same, into_adjacent),
         ("stored_reordered", same, into_halves),
@@ -31,39 +35,26 @@ def in_cache(span: Span) -> Fit | None:
         ("reordered", into_adjacent, same),
         ("reordered", into_adjacent, into_halves),
     ):
-        if (left := _tried(span, rope, before, after)) is not None:
-            return confirmed(left, "rope_pairing", pairing=pairing)
-    return None
+        computed = _reordered(clues.model, before)
+        changes = _in_cache(span, rope, computed, before, after) if span else [computed] * (after is same)
+        yield from (Hypothesis("rope_pairing", state("rope_pairing", pairing=pairing), change) for change in changes)
 
 
-def _tried(span: Span, rope: Rope, before: Tensor, after: Tensor) -> Left | None:
-    """`before` reorders K ahead of RoPE, and `after` behind it."""
+def _reordered(model: Model, order: Tensor) -> Change:
+    """Q and K have each head's dimensions in this order when RoPE turns them."""
+    edit = with_output(lambda *given: given[-1].unflatten(-1, (-1, len(order)))[..., order].flatten(-2))
+    return Change(edit, paths_named(model, "q_norm", "k_norm") or paths_named(model, "q_proj", "k_proj"))
+
+
+def _in_cache(span: Span, rope: Rope, computed: Change, before: Tensor, after: Tensor) -> list[Change]:
+    """Either only the stored K is so, or the model computed with it."""
     angles = true_angles(span, rope)
 
-    def change(kv: KV, layer: int, side: int) -> Tensor:
-        tensor = kv[layer][side]
-        return (
-            tensor
-            if side
-            else turned(turned(tensor.double(), -angles)[..., before], angles)[..., after].to(tensor.dtype)
-        )
+    def stored(kv: KV, layer: int, side: int) -> Tensor:
+        own = kv[layer][side]
+        return own if side else turned(turned(own.double(), -angles)[..., before], angles)[..., after].to(own.dtype)
 
-    def stored(kv: KV) -> KV:
-        return mapped(kv, lambda _layer, side, tensor: tensor if side or not len(tensor) else tensor[..., after])
+    def reordered(kv: KV, layer: int, side: int) -> Tensor:
+        return kv[layer][side] if side else kv[layer][side][..., after]
 
-    if not first_layer_fits(span, change):
-        return None
-    left = span.applied(change)
-    return span.rerun(Alteration(order=before), after=stored) if left is None else left
-
-
-def in_output(case: Case) -> Fit | None:
-    rope = rope_of(case.models[0])
-    shape = case.reference.weights.shape
-    if rope is None or shape.latent or not shape.attending:
-        return None
-    _, into_halves, into_adjacent = _orders(rope, shape.head_dim)
-    for pairing, order in (("adjacent", into_halves), ("reordered", into_adjacent)):
-        if fit := confirmed(rerun(case, Alteration(order=order)), "rope_pairing", pairing=pairing):
-            return fit
-    return None
+    return [Change(cache=stored), replace(computed, cache=reordered)] if first_layer_fits(span, stored) else []

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.angles import Angles, suspect_rope, try_angles
-from driftmatrix.explain.causes.fit import Fit, confirmed
-from driftmatrix.explain.causes.span import Span
+from driftmatrix.explain.causes.angles import suspect_rope, turning_or_storing
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.edits import Angles
+from driftmatrix.statement import state
 
 
-def in_cache(span: Span) -> Fit | None:
-    if rope := suspect_rope(span):
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    if rope := suspect_rope(clues):
         for name, dtype in (("BF16", torch.bfloat16), ("FP16", torch.float16)):
             for what, angles in _roundings(rope.frequencies.float(), dtype):
-                if (left := try_angles(span, rope, angles)) is not None:
-                    return confirmed(left, "rope_precision", rounded=what, dtype=name)
-    return None
+                found = state("rope_precision", rounded=what, dtype=name)
+                yield from turning_or_storing(clues, rope, "rope_precision", found, angles)
 
 
 def _roundings(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[list[str], Angles]]:

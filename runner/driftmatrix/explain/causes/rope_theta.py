@@ -1,4 +1,4 @@
-"""Another RoPE base or scaling: the angle's error grows with position, at a rate that fits another table."""
+"""Another RoPE base or scaling."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -6,10 +6,15 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.angles import as_points, suspect_rope, try_angles, turned
-from driftmatrix.explain.causes.fit import Fit, confirmed, differs, minimise, roundest
-from driftmatrix.explain.causes.span import Span
-from driftmatrix.models.alteration import Rope
+from driftmatrix.explain.causes.angles import as_points, suspect_rope, turned, turning, turning_or_storing
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.evidence.cache import Span
+from driftmatrix.explain.fitting import Setting, differs, minimise, roundest
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.change import Change
+from driftmatrix.models.edits import Angles
+from driftmatrix.models.traits import Rope, rope_of
+from driftmatrix.statement import state
 
 _Table = tuple[str, Tensor, dict[str, float]]
 """The kind of fit, its frequencies, and what was fitted."""
@@ -17,15 +22,53 @@ _SAME = 1e-3
 """A base or a factor within this share of the model's is the model's."""
 
 
-def in_cache(span: Span) -> Fit | None:
-    rope = suspect_rope(span)
-    if rope is None or len(span.ids) < 2:
-        return None
-    for (kind, table, fitted), gain in product(_tables(span, rope), dict.fromkeys([rope.gain, 1.0])):
-        left = try_angles(span, rope, lambda positions, table=table: positions[..., None] * table, gain)  # type: ignore[misc]
-        if left is not None:
-            return confirmed(left, kind, **fitted, no_gain=gain != rope.gain, logprobs=False)
-    return None
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    span, rope = clues.span, suspect_rope(clues)
+    if not span:
+        yield from _fitted(clues, rope) if rope else ()
+        yield from _at_the_switch(clues)
+    elif rope and len(span.ids) > 1:
+        for (kind, table, fitted), gain in product(_tables(span, rope), dict.fromkeys([rope.gain, 1.0])):
+            found = state(kind, **fitted, no_gain=gain != rope.gain)
+            yield from turning_or_storing(clues, rope, "rope_theta", found, _angles(table), gain)
+
+
+def _angles(table: Tensor) -> Angles:
+    return lambda positions: positions[..., None] * table
+
+
+def _fitted(clues: Clues, rope: Rope) -> Iterator[Hypothesis]:
+    own = rope.frequencies.double()
+    exponents = torch.arange(len(own)).double() / len(own)
+
+    def rebased(base: float) -> Hypothesis:
+        found = state("rope_theta.base", base=base, model_base=rope.base, unscaled=False, no_gain=False)
+        return turning(rope, "rope_theta", found, _angles(own * (rope.base / base) ** exponents))
+
+    def scaled(factor: float) -> Hypothesis:
+        found = state("rope_theta.scaling", scaling=factor, no_gain=False)
+        return turning(rope, "rope_theta", found, _angles(own / factor))
+
+    bases = dict.fromkeys([*(rope.base * factor for factor in (0.8, 2, 10, 0.3, 0.1, 0.01)), 1e4, 1e6])
+    yield from clues.fitted(rebased, Setting(rope.base, tuple(bases), power=-0.1, least_change=0.01))
+    yield from clues.fitted(scaled, Setting(1.0, (1.02, 2, 4, 8), power=-1, least_change=_SAME))
+    if not torch.allclose(plain := rope.base**-exponents, own, rtol=1e-4, atol=0):
+        for gain in dict.fromkeys([rope.gain, 1.0]):
+            yield turning(
+                rope, "rope_theta", state("rope_theta.table", no_gain=gain != rope.gain), _angles(plain), gain
+            )
+
+
+def _at_the_switch(clues: Clues) -> Iterator[Hypothesis]:
+    """The ways to get a sequence wrong that is so long that RoPE switches its frequencies."""
+    shape, rope = clues.model.shape, rope_of(clues.model)
+    if shape.switch and rope and shape.is_switched(clues.length):
+        found = state("rope_theta.unswitched", length=shape.switch.length)
+        yield turning(rope, "rope_theta", found, _angles(rope.frequencies))
+    if shape.switch and clues.case.recomputes:
+        yield Hypothesis(
+            "rope_theta", state("rope_theta.old_keys", length=shape.switch.length), Change(decoder_only=True)
+        )
 
 
 def _measured(span: Span, rope: Rope) -> tuple[Tensor, Tensor]:
@@ -47,7 +90,7 @@ def _measured(span: Span, rope: Rope) -> tuple[Tensor, Tensor]:
 
 
 def _tables(span: Span, rope: Rope) -> Iterator[_Table]:
-    """The tables of RoPE frequencies to try, the simplest first."""
+    """The tables that fit the rate at which the error of K's angles grows with position, the simplest first."""
     measured, weight = _measured(span, rope)
     exponents = -torch.arange(len(measured)).double() / len(measured)
     own = rope.frequencies.double()

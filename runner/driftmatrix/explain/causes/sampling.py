@@ -1,39 +1,43 @@
 """An inherited penalty or temperature: the raw logits are right, and the choice or the logprobs are not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes.fit import Fit, confirmed, differs, minimise, roundest
-from driftmatrix.explain.causes.trying import with_logits
+from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.fitting import Setting, minimise
+from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.judge.bounds import BOUNDS
-from driftmatrix.judge.judgement import step_errors
 from driftmatrix.judge.logits import choice_ratio, first_not_greedy, leading_floor
-from driftmatrix.statement import state
+from driftmatrix.models.change import Change
+from driftmatrix.statement import Statement, state
 
 _Process = Callable[[Tensor, float], Tensor]
 """Raw logits `[steps, vocab]` and a strength, to the logits that were chosen from."""
 
 
-def in_output(case: Case) -> Fit | None:
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    case = clues.case
     live, steps = case.live, case.judgement.steps
-    if not case.judgement.ratios or not live.tokens:
-        return None
-    if steps and not all(left.within for left in steps.ratios()):
-        return _in_logprobs(case)
-    if case.request.sampler:
-        return None
-    skipped = first_not_greedy(live)
-    penalty = _in_choices(case, proven=skipped is not None)
-    # With logprobs at the floor the model is right, so what is left is the choice.
-    if not penalty and steps and (heat := fitted_temperature(case)):
-        return Fit(state("sampling.temperature", temperature=heat))
-    if skipped is None:
+    if clues.span or not case.judgement.ratios or not live.tokens:
+        return
+    if steps and not all(ratio.within for ratio in steps.ratios()):
+        yield from _in_logprobs(clues)
+    elif not case.request.sampler and (found := _in_choices(case)):
+        yield Hypothesis("sampling", found, None)
+
+
+def _in_choices(case: Case) -> Statement | None:
+    skipped = first_not_greedy(case.live)
+    if penalty := _penalty(case, proven=skipped is not None):
         return penalty
-    return penalty or Fit(state("sampling.unknown", step=skipped))
+    # With logprobs at the floor the model is right, so what is left is the choice.
+    if case.judgement.steps and (heat := fitted_temperature(case)):
+        return state("sampling.temperature", temperature=heat)
+    return None if skipped is None else state("sampling.unknown", step=skipped)
 
 
 def fitted_temperature(case: Case) -> float | None:
@@ -76,7 +80,7 @@ def _as_set(name: str, strength: float) -> float:
     return float(f"{strength + (name in ('repetition', 'output_repetition')):.4g}")
 
 
-def _in_choices(case: Case, proven: bool) -> Fit | None:
+def _penalty(case: Case, proven: bool) -> Statement | None:
     """Fits a penalty to live's choices, which only bracket it.
 
     Without logits to prove it, it must explain at least two.
@@ -97,27 +101,22 @@ def _in_choices(case: Case, proven: bool) -> Fit | None:
         fits = [size for size in torch.logspace(-2.5, 0.7, 120).tolist() if behind(process(raw, size)).max() <= slack]
         if fits and behind(raw).max() > slack:
             low, high = _as_set(name, fits[0]), _as_set(name, fits[-1])
-            return Fit(state("sampling.choices", setting=state("setting", name=name), low=low, high=high))
+            return state("sampling.choices", setting=state("setting", name=name), low=low, high=high)
     return None
 
 
-def _in_logprobs(case: Case) -> Fit | None:
+def _in_logprobs(clues: Clues) -> Iterator[Hypothesis]:
     """Some servers report logprobs after their processing."""
-    oracle, floor = case.yardstick.oracle.logits, case.yardstick.floor.logits
-    assert oracle is not None and floor is not None
-    processes = {"temperature": lambda raw, temperature: raw / temperature, **_penalties(case)}
-    for name, process in processes.items():
+    penalties = _penalties(clues.case)
 
-        def cost(strength: float, process: _Process = process) -> float:
-            steps = step_errors(case.live, case.yardstick.with_logits(process(oracle, strength), floor))
-            return float(steps.error.norm()) if steps else 0.0
+    def member(name: str, value: float) -> Hypothesis:
+        """`value` is 1 without the fault: a temperature, or one more than a penalty's strength."""
+        change = Change(
+            logits=lambda raw: penalties[name](raw, max(value - 1, 0)) if name in penalties else raw / value
+        )
+        setting, as_set = state("setting", name=name), _as_set(name, value - (name in penalties))
+        return Hypothesis("sampling", state("sampling.logprobs", setting=setting, value=as_set), change)
 
-        strength = roundest(minimise(cost, 0.003, 10, 26), cost)
-        # A temperature is a divisor, and a penalty is an amount on top of none.
-        if not differs(strength if name == "temperature" else 1 + strength, 1, 0.005):
-            continue
-        left = with_logits(case, process(oracle, strength), partial(process, floor.to(oracle.dtype), strength))
-        setting, value = state("setting", name=name), _as_set(name, strength)
-        if fit := confirmed(left, "sampling.logprobs", setting=setting, value=value):
-            return fit
-    return None
+    yield from clues.fitted(partial(member, "temperature"), Setting(1.0, (1.005,), power=-1, least_change=0.005))
+    for name in penalties:
+        yield from clues.fitted(partial(member, name), Setting(1.0, (1.005,), least_change=0.005))

@@ -12,22 +12,24 @@ import torch
 from torch import Tensor
 
 from driftmatrix.explain.case import Case
+from driftmatrix.explain.hypothesis import Fit
 from driftmatrix.explain.operators.bench import Bench, Runner
 from driftmatrix.explain.operators.convictions import Conviction, convict, enclosing, narrowing
-from driftmatrix.explain.operators.explaining import Explained, Explainer
+from driftmatrix.explain.operators.explaining import Convicted, again, explain
 from driftmatrix.explain.operators.extent import extent
 from driftmatrix.explain.operators.matching import Matching, match
 from driftmatrix.explain.operators.readings import Readings
 from driftmatrix.explain.operators.views import Viewer
+from driftmatrix.kv.shape import layer_of
 from driftmatrix.models.attention import other_kernel
 from driftmatrix.models.matmul import with_running_attention
 from driftmatrix.models.numerics import Numerics
-from driftmatrix.models.sites import Layout, layout_of
 from driftmatrix.plan.activation_map import read_activation_map
+from driftmatrix.routes.abilities import Replays
 from driftmatrix.statement import Statement, state
 
 _SEARCHES = 4
-"""Convictions of one kind of module on which every guess is tried. The others get only those that have fitted."""
+"""Convictions of one kind of module on which every hypothesis is tried. The others get only those that have fitted."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,15 @@ class Fault:
     conviction: Conviction
     ratio: float
     extent: Statement
-    explained: list[Explained] = field(default_factory=list)
+    explained: list[Fit] = field(default_factory=list)
     narrowing: list[str] = field(default_factory=list)
 
     @property
     def path(self) -> str:
         """The smallest module that the evidence convicts; empty if that is the whole model."""
-        return enclosing([one.path for one in self.explained] or self.conviction.suspects)
+        return enclosing(
+            [one.hypothesis.module for one in self.explained if one.hypothesis.module] or self.conviction.suspects
+        )
 
 
 @dataclass(frozen=True)
@@ -51,24 +55,23 @@ class Inspection:
     faults: list[Fault]
     stored: torch.dtype | None
     """The dtype that the activations were judged in, if it is coarser than live claims."""
+    failures: list[str]
+    """What went wrong in the search for explanations."""
 
 
-def site_layout(case: Case) -> Layout:
-    reference = case.reference
-    return case.route.session.once("layout", lambda: layout_of(reference.oracle_model()))
-
-
-def inspect(case: Case, with_cache: bool = True, explain: bool = True) -> Inspection:
+def inspect(case: Case, with_cache: bool = True, explains: bool = True) -> Inspection:
     """Where live has no activations, only the cache and the logits are shown, and only an explained fault is returned.
 
     Without `with_cache`, only the prefill is judged: a fault of storage would be blamed on the attention that read it.
     """
     request, live, reference = case.request, case.live, case.reference
-    layout, activations = site_layout(case), live.activations
-    own = not case.can("replay")  # or else the output is the reference's
+    layout, activations = case.layout, live.activations
+    own = not case.route.offers(Replays)  # or else the output is the reference's
     ids = (*request.ids, *((live.tokens or ())[:-1] if own else ()))
     numerics, stored = _numerics(reference.numerics, activations)
     bench = Bench(layout, ids, len(request.ids), numerics, Runner(reference.oracle_model()))
+    if case.judgement.verdict != "drift":  # a decoder may round its states at each step, which one pass does not repeat
+        bench.prefill_only = frozenset(layer_of(one.name) for one in reference.shape.states if not one.whole)
     viewer = Viewer(layout, bench.prompt, len(ids), live.cut)
     bench.placed |= viewer.of_cache(live, own) if with_cache else {}
     sharp = live.logits is not None or (case.judgement.verdict == "drift" and not live.served)
@@ -87,8 +90,11 @@ def inspect(case: Case, with_cache: bool = True, explain: bool = True) -> Inspec
     for view in readings.contradicted:
         if matching.by.pop(view, None):
             matching.unmatched[view.label] = state("unmatched.contradicted")
-    faults = list(_faults(readings, not matching.by, explain))
-    return Inspection(readings, matching, [fault for fault in faults if matching.by or fault.explained], stored)
+    failures: list[str] = []
+    faults = [
+        one for one in _faults(case, readings, not matching.by, explains, failures) if matching.by or one.explained
+    ]
+    return Inspection(readings, matching, faults, stored, failures)
 
 
 def _numerics(claimed: Numerics, activations: Mapping[str, Tensor]) -> tuple[Numerics, torch.dtype | None]:
@@ -126,21 +132,14 @@ def stock_floors(case: Case, numerics: Numerics, stored: torch.dtype | None) -> 
         yield Runner(with_running_attention(reference.weights.resummed("fp32", case.cell.reference_device, "eager")))
 
 
-def _faults(readings: Readings, cheap: bool, explain: bool) -> Iterator[Fault]:
+def _faults(case: Case, readings: Readings, from_cache: bool, explains: bool, failures: list[str]) -> Iterator[Fault]:
     layout, searched = readings.bench.layout, Counter[str]()
-    fitting: list[Explained] = []
-    for conviction in convict(readings)[: 1 if cheap else None]:
-        explainer, site = Explainer(readings, conviction), conviction.site
-        role = layout.role(site.name)
-        again = [
-            explainer.confirmed(one.guess, path)
-            for one in fitting
-            for path in conviction.suspects
-            if layout.role(path) == layout.role(one.path)
-        ]
-        explained = list({one.path: one for one in again if one}.values())
-        if explain and not explained and searched[role] < _SEARCHES and searched.total() < 3 * _SEARCHES:
+    fitting: list[Fit] = []
+    for conviction in convict(readings)[: 1 if from_cache else None]:
+        evidence, site = Convicted(readings, conviction), conviction.site
+        role, explained = layout.role(site.name), again(evidence, fitting)
+        if explains and not explained and searched[role] < _SEARCHES and searched.total() < 3 * _SEARCHES:
             searched[role] += 1
-            fitting += (explained := explainer.search(cheap))
+            fitting += (explained := explain(case, evidence, from_cache, failures))
         ratio, finer = readings.by_site[site].ratio, [] if explained else narrowing(readings, conviction)
         yield Fault(conviction, ratio, extent(readings, site), explained, finer)

@@ -4,8 +4,7 @@ Each module is then computed from live's own inputs, so the error at its output 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,15 +14,13 @@ from torch import Tensor
 from driftmatrix.explain.operators.views import View
 from driftmatrix.judge.modules import Reading, read
 from driftmatrix.judge.ratio import rms
-from driftmatrix.models.changes import Change
+from driftmatrix.models.change import Change
 from driftmatrix.models.model import Model
 from driftmatrix.models.numerics import Numerics
 from driftmatrix.models.sites import BEFORE, Layout, Site
 from driftmatrix.models.tapping import TappedPass
 
 Placed = Mapping[View, Site]
-Changes = Sequence[tuple[Change, str]]
-"""Changes to try together, each with the path of its module."""
 
 _DITHER = 0.22
 """The relative size of a dtype's rounding error, as a multiple of its eps."""
@@ -56,6 +53,8 @@ class Bench:
     placed: dict[View, Site] = field(default_factory=dict)
     choices: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     """The experts that live is taken to have chosen, where it does not show them."""
+    prefill_only: frozenset[int | None] = frozenset()
+    """The layers whose decode steps are not judged."""
 
     @property
     def layers(self) -> range:
@@ -72,7 +71,7 @@ class Bench:
         return {site: sorted(found[site], key=lambda v: v.rows.start) for site in self.layout.sites if site in found}
 
     def run(
-        self, runner: Runner, first: int, last: int, placed: Placed | None = None, changes: Changes = ()
+        self, runner: Runner, first: int, last: int, placed: Placed | None = None, change: Change | None = None
     ) -> Computed:
         """Runs the layers `first` to `last`.
 
@@ -103,10 +102,7 @@ class Bench:
             return chosen
 
         tapped = TappedPass(runner.model, self.layout, tap, choose)
-        with ExitStack() as undo:
-            for change, path in changes:
-                undo.enter_context(change(runner.model, path))
-            tapped.run(self.ids, total - self.prompt + 1, first, last, runner.entries.get(first - 1))
+        tapped.run(self.ids, total - self.prompt + 1, first, last, runner.entries.get(first - 1), change or Change())
         if placed is None:
             runner.entries |= tapped.exits
         return computed
@@ -141,7 +137,8 @@ class Bench:
             errors = [error - error.mean(-1, keepdim=True) for error in errors]
             larger = (rms(live) > rms(true)) & live.isfinite().all(-1)  # as logprobs are, which round more coarsely
             true = torch.where(larger[:, None], live, true)
-        return [rows, *errors, true]
+        judged = rows < self.prompt if site.layer in self.prefill_only else slice(None)
+        return [part[judged] for part in (rows, *errors, true)]
 
     def _choice_errors(self, site: Site, views: list[View], truth: Computed, floor: Computed) -> list[Tensor]:
         """The error of a choice is how far its experts' scores lie from the best scores, rank by rank."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from driftmatrix.explain.operators.readings import Readings
-from driftmatrix.judge.slots import HUGE
+from driftmatrix.judge.errors import HUGE
 from driftmatrix.models.sites import Site
 
 _WITNESSES = 2
-"""An operation is cleared if this many of the next tensors that it feeds are calm. Later ones dilute its error."""
-_CALM, _CALMER = 1.3, 5.0
-"""A tensor is calm at a ratio under the first of these, or under the wrong tensor's divided by the second."""
+"""An operation is cleared if this many of the next tensors that it feeds are right. Later ones dilute its error."""
+_RIGHT, _SMALLER = 1.3, 5.0
+"""A tensor counts as right at a ratio under the first of these, or under the wrong tensor's divided by the second."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ def convict(readings: Readings) -> list[Conviction]:
         if lost and not_finite:  # kernels differ in how far they spread a NaN
             continue
         lost |= not_finite
-        rows, limit = reading.rows[reading.wrong], max(_CALM, reading.ratio / _CALMER)
+        rows, limit = reading.rows[reading.wrong], max(_RIGHT, reading.ratio / _SMALLER)
         others = {other: its for other, its in readings.by_site.items() if other is not site}
         same_phase = (
             (readings.behind(other, at)[0], ratio <= limit and not its.off)
@@ -67,15 +67,15 @@ def convict(readings: Readings) -> list[Conviction]:
 
 
 def _not_cleared(nodes: set[int], witnesses: Iterable[tuple[set[int], bool]]) -> set[int]:
-    """The operations among `nodes` that no calm tensor clears.
+    """The operations among `nodes` that no right tensor clears.
 
-    Each witness is the set of operations that feed a later tensor, and whether that tensor is calm.
+    Each witness is the set of operations that feed a later tensor, and whether that tensor is right.
     """
     heard: dict[int, list[bool]] = {node: [] for node in nodes}
-    for region, calm in witnesses if nodes else ():
+    for region, is_right in witnesses if nodes else ():
         for node in region & nodes:
-            heard[node].append(calm)
-    return {node for node, calm in heard.items() if not (calm and all(calm[:_WITNESSES]))}
+            heard[node].append(is_right)
+    return {node for node, is_right in heard.items() if not (is_right and all(is_right[:_WITNESSES]))}
 
 
 def narrowing(readings: Readings, conviction: Conviction) -> list[str]:

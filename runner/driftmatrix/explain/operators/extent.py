@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from driftmatrix.explain.operators.readings import Readings
-from driftmatrix.judge.bounds import MODULE_TOKEN, SUDDEN
+from driftmatrix.judge.bounds import BOUNDS, SUDDEN
+from driftmatrix.judge.errors import HUGE
 from driftmatrix.judge.ratio import rms
-from driftmatrix.judge.slots import HUGE
 from driftmatrix.models.sites import Site
 from driftmatrix.statement import Statement, state
 
@@ -41,7 +41,9 @@ def extent(readings: Readings, site: Site) -> Statement:
         ids = views[0].columns
         channels = list(span) if ids is None else [int(ids[0, at]) for at in span] if ids.stride(0) == 0 else None
     part = slice(None) if channels is None or site.port == "logits" else slice(channels[0], channels[1] + 1)
-    wrong = reading.wrong | (reading.ratios > MODULE_TOKEN)  # the first token needs less, once another is wrong
+    wrong = reading.wrong | (
+        reading.ratios > BOUNDS["module_token"]
+    )  # the first token needs less, once another is wrong
     phases = [
         "decode" if reading.rows[phase][0] >= bench.prompt else "prefill"
         for phase in reading.phases

@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from driftmatrix.explain.causes import Diagnosis
+from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.explain.operators import Fault, Inspection
+from driftmatrix.explain.operators.explaining import ratio_of
 from driftmatrix.explain.operators.names import folded
 from driftmatrix.judge.divergence import finite
-from driftmatrix.judge.slots import HUGE
+from driftmatrix.judge.errors import HUGE
 from driftmatrix.models.sites import Layout
 from driftmatrix.records.types import Match, Modules, Operator, Unmatched
 from driftmatrix.statement import Statement, as_json, state
@@ -25,7 +26,7 @@ def findings(inspection: Inspection) -> list[Statement]:
     layout = inspection.readings.bench.layout
     groups: defaultdict[object, list[Fault]] = defaultdict(list)
     for fault in inspection.faults:
-        groups[layout.role(fault.path), fault.explained[0].guess.cause if fault.explained else None].append(fault)
+        groups[layout.role(fault.path), fault.explained[0].cause if fault.explained else None].append(fault)
     said = [_described(inspection, faults) for faults in groups.values()]
     return said[:_NAMED] + [state("operator.more", count=len(said) - _NAMED)] * (len(said) > _NAMED)
 
@@ -34,7 +35,7 @@ def _described(inspection: Inspection, faults: Sequence[Fault]) -> Statement:
     first, layout = faults[0], inspection.readings.bench.layout
     site, reading = first.conviction.site, inspection.readings.by_site[first.conviction.site]
     layers = sorted({layout.layer_of(fault.path) for fault in faults})
-    if first.explained and first.explained[0].every_layer:
+    if first.explained and (left := first.explained[0].remainder) and left.every_layer:
         layers = list(range(layout.layers))
     return state(
         "operator",
@@ -67,19 +68,20 @@ def _explanation(fault: Fault) -> Statement | None:
     if not fault.explained:
         return None
     best, *others = fault.explained
-    where = None if best.path == fault.path else best.path
+    module = best.hypothesis.module
     also = [
-        state("explained.also", path=None if one.path == best.path else one.path, fit=one.guess.found)
+        state("explained.also", path=None if one.hypothesis.module == module else one.hypothesis.module, fit=one.found)
         for one in others[:2]
     ]
-    return state("explained", name=best.guess.cause, module=where, fit=best.guess.found, ratio=best.ratio, also=also)
+    where = None if module == fault.path else module
+    return state("explained", name=best.cause, module=where, fit=best.found, ratio=ratio_of(best), also=also)
 
 
 def diagnosis(inspection: Inspection) -> Diagnosis:
     """The first confirmed explanation, as the request's cause."""
     for fault in inspection.faults:
         if detail := _explanation(fault):
-            return Diagnosis(fault.explained[0].guess.cause, detail)
+            return Diagnosis(fault.explained[0].cause, detail)
     return Diagnosis("unexplained", state("operator.unexplained", path=inspection.faults[0].path))
 
 

@@ -11,6 +11,7 @@ from driftmatrix.explain.probes.plugin import plugin_probe
 from driftmatrix.explain.stages import Explanation, differs, explain
 from driftmatrix.plan.names import PROBES, RERUNS
 from driftmatrix.plan.plugins import plugins
+from driftmatrix.routes.abilities import HasSecond, Replays, Warms
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import state
 
@@ -38,13 +39,13 @@ def investigate(case: Case, facts: Facts) -> tuple[Explanation, dict[str, Answer
     """Runs the listed probes; or, for `auto`, those that apply to a request that differs, until it is settled."""
     listed = case.cell.probes
     asked = {*(() if listed == "auto" else listed)}
-    asked |= {"compare"} if case.route.second() else set()
+    asked |= {"compare"} if (route := case.route.offers(HasSecond)) and route.second() else set()
     asked |= {"forced_prefix"} if case.cell.probe_prefix is not None else set()
-    if listed == "auto" and case.can("replay") and case.difference is not None:
+    if listed == "auto" and case.route.offers(Replays) is not None and case.difference is not None:
         # These are all that a cache alone can be asked. A fault is no tie, and testing for one decodes six times.
         asked |= {"kv_replay"} if facts.verdict == "drift" else {"kv_replay", "forced_prefix"}
     auto = listed == "auto" and case.cell.workload == "single"  # a rerun would not meet the cache that a workload made
-    if auto and case.can("warm") and case.request == case.requests[0]:
+    if auto and case.route.offers(Warms) is not None and case.request == case.requests[0]:
         asked |= {"prefix_cache"}  # so that a server that is wrong only on hits fails without being asked
     auto &= not (case.reference.large and case.judgement.verdict == "noise")  # too dear only to explain a rounding
     auto &= not (case.reference.cannot_decode and case.live.produced)  # those probes would decode

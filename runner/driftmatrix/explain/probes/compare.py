@@ -6,11 +6,12 @@ from driftmatrix.explain.case import Case, DoesNotApplyError
 from driftmatrix.explain.probes.answer import Answer, Table
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.reference.judging import judge_against
+from driftmatrix.routes.abilities import HasSecond
 from driftmatrix.statement import state
 
 
 def probe(case: Case) -> Answer:
-    second = case.route_that_can("second").second()
+    second = case.needs(HasSecond).second()
     if second is None:
         raise DoesNotApplyError(state("compare.none"))
     if case.cell.workload != "single":

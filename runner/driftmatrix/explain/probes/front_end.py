@@ -11,6 +11,7 @@ from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.prompts.chats import as_chat, rendered
 from driftmatrix.reference.judging import judge_against
+from driftmatrix.routes.abilities import HasFrontEnd
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
@@ -29,7 +30,8 @@ class _Seen:
 
 
 def probe(case: Case) -> Answer:
-    route, tokenizer = case.route_that_can("front"), case.reference.tokenizer
+    case.needs(HasFrontEnd)
+    route, tokenizer = case.route, case.reference.tokenizer
     if not tokenizer.spelling:
         raise DoesNotApplyError(state("front_end.no_tokenizer"))
     request = replace(case.request, output=min(_STEPS, case.request.output), stop=frozenset(), declared=None, shares=0)
@@ -58,7 +60,7 @@ def _tried(case: Case, way: str, request: Request) -> _Seen:
         if way == "ids":
             ((_, trace),) = case.route.serve([request])
         else:
-            trace = case.route.through_front(request, "chat" if way == "chat" else "text")
+            trace = case.needs(HasFrontEnd).through_front(request, "chat" if way == "chat" else "text")
     except RouteError as error:
         return _Seen(way, state("text", text=scrubbed(str(error))), None)
     if trace.prompt_ids is not None:

@@ -2,14 +2,15 @@
 
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.probes.answer import Answer
-from driftmatrix.judge.judgement import same_trace
 from driftmatrix.kv.lanes import read_back
 from driftmatrix.records.types import Readback
+from driftmatrix.routes.abilities import ShowsLanes
 from driftmatrix.statement import state
+from driftmatrix.trace.sites import same_trace
 
 
 def probe(case: Case) -> Answer:
-    route, produced = case.route_that_can("lanes").varied(case.cell.alone()), case.produced
+    route, produced = case.needs(ShowsLanes).varied(case.cell.alone()), case.produced
     direct, paged = route.imported(case.request, produced)
     counts = [read_back(produced.kv, trace.kv or []) for trace in (direct, paged)]
     readback: Readback = {"exact": sum(c["exact"] for c in counts), "total": sum(c["total"] for c in counts)}

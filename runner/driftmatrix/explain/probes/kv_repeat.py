@@ -5,16 +5,17 @@ from dataclasses import replace
 from driftmatrix.explain.case import Case, same_prefill
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.kv.cache import same_bits
+from driftmatrix.routes.abilities import Prefills, Resumes
 from driftmatrix.statement import state
 
 
 def probe(case: Case) -> Answer:
-    route, first = case.route_that_can("prefill"), case.produced
+    route, first = case.needs(Prefills), case.produced
     start, place = divmod(case.requests.index(case.request), size := route.prefill_batch)
     second = list(route.prefill(case.requests[start * size :][:size]))[place]
     if same_prefill(first, second):
         return Answer(state("kv_repeat.stable"), "exact", False, facts={"steady": True})
-    layers = case.reference.weights.shape.attending
+    layers = case.reference.shape.attending
     keys, values = (
         sum(same_bits(first.kv[layer][side], second.kv[layer][side]) for layer in layers) for side in (0, 1)
     )
@@ -25,5 +26,6 @@ def probe(case: Case) -> Answer:
     answer = Answer(said, "noise", True, None if same_token else 0, facts={"unsteady": True})
     if not any(ratio.beyond for ratio in apart):
         return answer
-    rerun = case.alone(route, second) if case.can("resume") else case.reference.stepwise().decode(case.request, second)
+    resumes = case.route.offers(Resumes)
+    rerun = case.resumed(resumes, second) if resumes else case.reference.stepwise().decode(case.request, second)
     return replace(answer, verdict="drift", facts={"unsteady": True, "erratic": True}, rerun=rerun)

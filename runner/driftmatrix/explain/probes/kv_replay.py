@@ -3,18 +3,19 @@
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.kv.cache import same_kv
+from driftmatrix.routes.abilities import Resumes
 from driftmatrix.statement import state
 from driftmatrix.verdict import worst
 
 
 def probe(case: Case) -> Answer:
     travels = case.replayed(case.produced)
-    if not case.can("resume"):
-        said = state("kv_replay", travels=travels.outcome, stays=None, cannot=case.cannot("resume"))
+    if not (route := case.route.offers(Resumes)):
+        said = state("kv_replay", travels=travels.outcome, stays=None, cannot=case.cannot("Resumes"))
         return Answer.of(travels, said, travels=travels)
 
     caches = (case.reference.prefilled(request.ids, case.cell.reference_width) for request in case.requests)
-    trace = case.together("kv_replay", lambda: case.route.resume(case.requests, caches)).head(case.short.output)
+    trace = case.together("kv_replay", lambda: route.resume(case.requests, caches)).head(case.short.output)
     stays, expected = case.tried(trace, case.expected, case.short), case.expected.head(case.short.output)
     in_head = not expected.decoded_kv or bool(trace.decoded_kv and same_kv(trace.decoded_kv, expected.decoded_kv))
     both = (travels, stays)

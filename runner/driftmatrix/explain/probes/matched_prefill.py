@@ -8,6 +8,7 @@ from dataclasses import replace
 from driftmatrix.explain.case import Case, DoesNotApplyError, shape_of
 from driftmatrix.explain.facts import Control
 from driftmatrix.explain.probes.answer import Answer, Table
+from driftmatrix.routes.abilities import Varies
 from driftmatrix.statement import state
 from driftmatrix.verdict import worst
 
@@ -34,7 +35,7 @@ def _unshaped(case: Case) -> Control | None:
     cell, tokens = case.cell, len(case.request.ids)
     plain = replace(cell.alone(), width=cell.reference_width, padding="none", input=tokens)
     already = cell.batch == 1 and cell.width in (tokens, None) and plain.width is None
-    if already or not (case.can("vary") and case.can("prefill")):
+    if already or not (route := case.route.offers(Varies)):
         return None
-    (prefilled,) = case.route.varied(plain).prefill([case.request])
+    (prefilled,) = route.varied(plain).prefill([case.request])
     return case.replayed(prefilled, state("shape.unshaped"))

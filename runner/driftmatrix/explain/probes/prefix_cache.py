@@ -5,12 +5,13 @@ from dataclasses import replace
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.reference.judging import judge_against
+from driftmatrix.routes.abilities import Warms
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import state
 
 
 def probe(case: Case) -> Answer:
-    caching = case.route_that_can("warm").warm()
+    caching = case.needs(Warms).warm()
     if case.request.sampler:
         return _sampled(case, caching)
     # The second call fills the cache, and the third hits it.

@@ -7,7 +7,7 @@ from driftmatrix.statement import state
 
 
 def probe(case: Case) -> Answer:
-    route = case.route_that_can("rerun")
+    route = case.rerunning
     trace = case.together("repeat", lambda: route.serve(case.requests))
     control = case.tried(trace, case.live)
     moved = first_difference(trace.tokens or (), case.live.tokens or ())

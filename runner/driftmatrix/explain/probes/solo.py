@@ -8,7 +8,7 @@ from driftmatrix.statement import state
 def probe(case: Case) -> Answer:
     if min(len(case.requests), max(case.cell.batch, case.cell.concurrency)) == 1:
         raise DoesNotApplyError(state("solo.already"))
-    trace = case.alone(case.route_that_can("rerun"))
+    trace = case.alone(case.rerunning)
     control = case.tried(trace, case.live)
     same = trace.tokens == case.live.tokens
     said = state("solo", changed=control.changed_bits, same_tokens=same, gives=control.gives, outcome=control.outcome)

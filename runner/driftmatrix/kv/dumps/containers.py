@@ -11,7 +11,7 @@ from torch import Tensor
 from driftmatrix.errors import InputError
 from driftmatrix.kv.dumps.numpy_files import open_npy, open_npz
 from driftmatrix.kv.dumps.ranks import rank_in
-from driftmatrix.kv.dumps.stored import Contents, Stored, reading
+from driftmatrix.kv.dumps.stored import Contents, StoredArray, reading
 from driftmatrix.kv.dumps.torch_files import open_pt
 from driftmatrix.kv.file import FORMAT
 from driftmatrix.kv.safetensors_file import DTYPES, SafetensorsFile, check_checksums, stamp
@@ -41,11 +41,14 @@ def open_container(path: Path) -> Contents:
         case "npy":
             return open_npy(path)
         case "pickle":
-            return open_pt(path, zipped=False)
+            raise InputError(
+                f"{path}: it is a bare pickle, as pickle.dump writes and as torch.save did before torch 1.6, and "
+                "that is not read. Save the tensors again with torch.save in its default format."
+            )
         case "zip":
             with reading(path, ".npz or .pt"), zipfile.ZipFile(path) as archive:
                 pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
-            return open_pt(path, zipped=True) if pickled else open_npz(path)
+            return open_pt(path) if pickled else open_npz(path)
     raise InputError(
         f"{path}: its {stamp(path)[0]:,} bytes do not start as a safetensors, .pt, .npy or .npz file does. "
         "If it is truncated or damaged, copy it again; otherwise save the cache in one of those formats."
@@ -57,7 +60,8 @@ def of_safetensors(file: SafetensorsFile) -> Contents:
         return file.mapped(name) if index is None else file.mapped(name)[index]
 
     arrays = (
-        Stored(name, shape, DTYPES.get(file.dtypes[name]), partial(load, name)) for name, shape in file.shapes.items()
+        StoredArray(name, shape, DTYPES.get(file.dtypes[name]), partial(load, name))
+        for name, shape in file.shapes.items()
     )
     own = file.metadata.get("format") == FORMAT
     return Contents(file.path, tuple(arrays), file.metadata.get("model") or None, partial(check_checksums, file), own)

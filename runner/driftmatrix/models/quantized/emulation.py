@@ -6,77 +6,28 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from driftmatrix.models.grids import on_grid
+from driftmatrix.models.grids import Grid, Group
 from driftmatrix.models.model import STORED, Model
 from driftmatrix.models.streaming import changed
 
-Rule = Literal["peak", "span", "signed", "range", "zero_point", "signed_zero_point"]
-"""How a group's scale is set. `peak`: its largest size is the highest level. `span`: that lies half a level higher,
-as in compressed-tensors. `signed`: it is the lowest level, as in llama.cpp. `range` and `zero_point`: the levels run
-from its least value to its greatest, and with the second, one of them is 0. The last rule differs only in how
-ties fall."""
 _FORMATS = {"fp8_e4m3": "FP8 e4m3", "fp8_e5m2": "FP8 e5m2", "int8": "INT8", "q8_0": "INT8", "q4_0": "Q4_0"}
 
 
 @dataclass(frozen=True)
-class WeightGrid:
-    """Rounding to the nearest level. `quant.weights` gives the first two fields, and engines differ in the rest."""
+class WeightGrid(Grid):
+    """A grid for a model's weights. `quant.weights` gives its levels and its group, and engines differ in the rest."""
 
-    bits: int | None
-    """None for FP8."""
-    group: int | Literal["row", "tensor", "block"]
-    rule: Rule = "peak"
-    scales: torch.dtype = torch.float32
     ends: Literal["neither", "head", "both"] = "neither"
     """Whether the output head is quantized too, and the embedding as well."""
 
     @classmethod
     def of(cls, text: str) -> "WeightGrid":
         kind, _, group = text.partition(":g")
-        return cls(None if kind == "fp8" else int(kind.removeprefix("int")), int(group) if group else "row")
-
-    def rounded(self, matrix: Tensor) -> Tensor:
-        """`matrix` is `[..., outputs, inputs]`. The result is FP32."""
-        values = matrix.float()
-        rows, columns = values.shape[-2:]
-        down, across = {"row": (1, columns), "tensor": (rows, columns), "block": (128, 128)}.get(
-            str(self.group), (1, self.group if isinstance(self.group, int) else 0)
-        )
-        padded = F.pad(values, (0, -columns % across, 0, -rows % down))
-        groups = padded.unflatten(-1, (-1, across)).unflatten(-3, (-1, down)).transpose(-3, -2)
-        done = self._on_levels(groups.flatten(-2)).reshape(groups.shape).transpose(-3, -2).reshape(padded.shape)
-        return done[..., :rows, :columns].contiguous()
-
-    def _on_levels(self, groups: Tensor) -> Tensor:
-        def stored(scale: Tensor) -> Tensor:
-            kept = scale.to(self.scales).float()
-            return torch.where(kept == 0, 1, kept)
-
-        peak = groups.abs().amax(-1, keepdim=True)
-        if self.bits is None:
-            step = stored(peak / 448)
-            return (groups / step).clamp(-448, 448).to(torch.float8_e4m3fn).float() * step
-        half = 2 ** (self.bits - 1)
-        low = groups.amin(-1, keepdim=True)
-        if self.rule in ("signed", "range"):  # llama.cpp chooses the levels before it rounds the scale, and ties go up
-            extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-            signed, span = self.rule == "signed", groups.amax(-1, keepdim=True) - low
-            step, low, first = (extreme / -half, torch.zeros(()), half) if signed else (span / (2 * half - 1), low, 0)
-            levels = ((groups - low) * (1 / step).nan_to_num(0, 0, 0) + (first + 0.5)).floor().clamp(0, 2 * half - 1)
-            return torch.add((levels - first) * stored(step), low.to(self.scales).float())
-        if self.rule.endswith("zero_point"):
-            step = stored((groups.amax(-1, keepdim=True) - low) / (2 * half - 1))
-            if self.rule == "zero_point":
-                zero = (-low / step).round()
-                return (((groups / step).round() + zero).clamp(0, 2 * half - 1) - zero) * step
-            zero = (-half - low / step).round()
-            return torch.mul((groups / step + zero).round().clamp(-half, half - 1) - zero, step)
-        step = stored(peak / (half - 1 if self.rule == "peak" else half - 0.5))
-        return (groups / step).round().clamp(-half, half - 1) * step
+        levels = torch.float8_e4m3fn if kind == "fp8" else int(kind.removeprefix("int"))
+        return cls(levels, int(group) if group else "row")
 
     def weights_in(self, module: Any) -> Iterator[tuple[nn.Module, str, bool]]:
         """Each weight that it rounds: its module, its name, and whether it is stored as `[inputs, outputs]`."""
@@ -115,7 +66,7 @@ class Quantization:
         """The coarsest that engines do under the same names."""
         grid = self.weights
         if grid and not self.settled:
-            grid = replace(grid, ends="both", group="tensor" if (grid.bits, grid.group) == (8, "row") else grid.group)
+            grid = replace(grid, ends="both", group="tensor" if (grid.levels, grid.group) == (8, "row") else grid.group)
         return replace(self, weights=grid, per_tensor="int8" in (self.kv, self.activations))
 
 
@@ -148,8 +99,6 @@ def _with_rounded_input(claim: Quantization, _part: nn.Module, given: tuple[Any,
 
 def _rounded(name: str, per_tensor: bool, scaled: bool, values: Tensor) -> Tensor:
     """FP8 has the same relative error under any scale that fits, and a cache of it usually has none."""
-    width = values.shape[-1]
-    group = 32 if name in ("q8_0", "q4_0") else values.numel() if per_tensor and name == "int8" else width
-    padded = F.pad(values.float(), (0, -width % 32)) if name in ("q8_0", "q4_0") else values.float()
-    rounded = on_grid(padded, _FORMATS[name], group if scaled or not name.startswith("fp8") else None)
-    return rounded[..., :width].to(values.dtype)
+    group: Group = 32 if name in ("q8_0", "q4_0") else "tensor" if per_tensor and name == "int8" else "row"
+    grid = Grid.named(_FORMATS[name], group if scaled or not name.startswith("fp8") else None)
+    return grid.rounded(values.reshape(-1, values.shape[-1])).reshape(values.shape).to(values.dtype)

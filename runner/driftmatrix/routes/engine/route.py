@@ -16,25 +16,26 @@ from driftmatrix.plan.cell import CELL_KEYS, digest
 from driftmatrix.plan.plugins import engine_source, plugins
 from driftmatrix.plan.route_options import OPTION_PREFIX
 from driftmatrix.records.types import Provenance
+from driftmatrix.routes.abilities import Observes, Prefills, Resumes
 from driftmatrix.routes.answer import wrong
 from driftmatrix.routes.answer_arrays import AnswerReader
 from driftmatrix.routes.engine.process import EngineProcess
-from driftmatrix.routes.route import Ability, Answers, Route
+from driftmatrix.routes.route import Ability, Route
 from driftmatrix.secret import unsealed
-from driftmatrix.trace import Prefilled, Request, Trace
+from driftmatrix.trace import Exchanges, Prefilled, Request, Trace
 
 _SHAPING = ("width", "padding", "batch", "context", "block_size", "device")
 """Keys that are not tested unless the engine names them."""
+_METHODS: dict[type, str] = {Prefills: "prefill", Resumes: "resume", Observes: "observe"}
 
 
 @dataclass(frozen=True)
 class EngineRoute(Route):
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        offered: tuple[Ability, ...] = ("prefill", "resume", "observe")
-        if self.session.weights.shape.states:  # a state cannot be given without its last token
-            offered = ("prefill", "observe")
-        return frozenset({"rerun", *(name for name in offered if name in self._methods)})
+    def offers(self, ability: type[Ability]) -> Ability | None:
+        """An engine has an ability only if its own class has the method for it."""
+        if ability is Resumes and self.session.weights.shape.states:  # a state cannot be given without its last token
+            return None
+        return super().offers(ability) if ability in _METHODS and _METHODS[ability] in self._methods else None
 
     @property
     def not_applied(self) -> tuple[str, ...]:
@@ -63,7 +64,7 @@ class EngineRoute(Route):
             raise RouteError(f"engine={self.cell.engine.name} has no method generate(prompts, steps). Add one.")
         provenance["devices"]["engine"] = f"Python {self._process().loaded['python']}"
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         for group in self._groups(requests):
             yield from self._traces(group, "generate")
 
@@ -74,7 +75,7 @@ class EngineRoute(Route):
                     prefilled = self._reader.prefilled(answer, len(request.ids))
                 yield prefilled
 
-    def resume(self, requests: Sequence[Request], caches: Iterable[Prefilled]) -> Answers:
+    def resume(self, requests: Sequence[Request], caches: Iterable[Prefilled]) -> Exchanges:
         """The engine gets each cache without its last position, and runs that token itself for the first logits."""
         caches = iter(caches)
         for group in self._groups(requests):
@@ -91,7 +92,7 @@ class EngineRoute(Route):
         size = self.cell.concurrency
         return (requests[start : start + size] for start in range(0, len(requests), size))
 
-    def _traces(self, group: Sequence[Request], method: str, *more: Any) -> Answers:
+    def _traces(self, group: Sequence[Request], method: str, *more: Any) -> Exchanges:
         steps, started = max(request.output for request in group), time.perf_counter()
         answers = self._call(method, group, *more, steps)
         seconds = time.perf_counter() - started

@@ -67,7 +67,7 @@ class TimedOut(RouteError):
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _Response:
     status: int
     headers: httpx.Headers
     content: bytes
@@ -118,7 +118,7 @@ class Client:
         attempt = 0
         while True:
             answer = self._attempt(url, body() if body else None, budget)
-            if isinstance(answer, _Answer) and answer.status not in BUSY:
+            if isinstance(answer, _Response) and answer.status not in BUSY:
                 return self._decode(url, answer)
             pause = _pause(answer, attempt)
             if attempt >= self.endpoint.retries or pause >= budget.seconds_left:
@@ -127,7 +127,7 @@ class Client:
             attempt += 1
             budget.retries += 1
 
-    def _attempt(self, url: str, body: Body | None, budget: Budget) -> _Answer | Exception:
+    def _attempt(self, url: str, body: Body | None, budget: Budget) -> _Response | Exception:
         """The answer, or a connection error worth retrying.
 
         httpx limits each read, not their sum, so the exchange runs in a thread that is abandoned at the deadline.
@@ -142,13 +142,13 @@ class Client:
             | authorization(self.endpoint.api_key_env),
             extensions={"timeout": httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS)).as_dict()},
         )
-        outcome: queue.SimpleQueue[_Answer | Exception] = queue.SimpleQueue()
+        outcome: queue.SimpleQueue[_Response | Exception] = queue.SimpleQueue()
         threading.Thread(target=lambda: outcome.put(self._exchange(request, budget)), daemon=True).start()
         try:
             answer = outcome.get(timeout=seconds)
         except queue.Empty:
             raise self.timed_out() from None
-        if isinstance(answer, _Answer | httpx.NetworkError | httpx.RemoteProtocolError):
+        if isinstance(answer, _Response | httpx.NetworkError | httpx.RemoteProtocolError):
             return answer
         if isinstance(answer, RouteError):
             raise answer
@@ -156,7 +156,7 @@ class Client:
             raise self.timed_out()
         raise self._gave_up(url, answer, 0)
 
-    def _exchange(self, request: httpx.Request, budget: Budget) -> _Answer | Exception:
+    def _exchange(self, request: httpx.Request, budget: Budget) -> _Response | Exception:
         try:
             response = self._transport.handle_request(request)
             try:
@@ -169,13 +169,13 @@ class Client:
                         )
                     if budget.seconds_left <= 0:
                         return self.timed_out()
-                return _Answer(response.status_code, response.headers, bytes(content))
+                return _Response(response.status_code, response.headers, bytes(content))
             finally:
                 response.close()
         except Exception as error:  # Handed to the calling thread.
             return error
 
-    def _decode(self, url: str, answer: _Answer) -> object:
+    def _decode(self, url: str, answer: _Response) -> object:
         if answer.status != 200:
             said = self._said(answer)
             kind = Refused if answer.status in (401, 403) else Unusable
@@ -190,9 +190,9 @@ class Client:
             raise Unusable(f"{url} reported an error: {self._said(answer)}. {self._mend(500, '')}")
         return reply
 
-    def _gave_up(self, url: str, answer: _Answer | Exception, retries: int) -> RouteError:
+    def _gave_up(self, url: str, answer: _Response | Exception, retries: int) -> RouteError:
         after = f" after {retries} {'retry' if retries == 1 else 'retries'}" if retries else ""
-        if isinstance(answer, _Answer):
+        if isinstance(answer, _Response):
             return RouteError(
                 f"{url} answered {answer.status}{after}: {self._said(answer)}. "
                 "Wait until the server is ready, lower concurrency, or raise server.retries."
@@ -201,7 +201,7 @@ class Client:
         kind = Dropped if isinstance(answer, httpx.RemoteProtocolError | httpx.ReadError) else RouteError
         return kind(f"Cannot reach {url}{after} ({cause}). Check that the server is running at server.url.")
 
-    def _said(self, answer: _Answer) -> str:
+    def _said(self, answer: _Response) -> str:
         """The server's own words, from wherever its dialect keeps them."""
         if 300 <= answer.status < 400:
             return self._quote(f"a redirect to {answer.headers.get('location', 'nowhere')}")
@@ -263,7 +263,7 @@ def _parse(text: str) -> httpx.URL:
     return url
 
 
-def _pause(answer: _Answer | Exception, attempt: int) -> float:
-    asked = answer.headers.get("retry-after", "") if isinstance(answer, _Answer) else ""
+def _pause(answer: _Response | Exception, attempt: int) -> float:
+    asked = answer.headers.get("retry-after", "") if isinstance(answer, _Response) else ""
     seconds = float(asked) if asked.isdecimal() else FIRST_PAUSE * (1 << min(attempt, 8))
     return min(seconds, LONGEST_PAUSE)

@@ -14,10 +14,10 @@ from driftmatrix.routes.http import DIALECTS, Ask, Endpoint, Reply, Server, conn
 from driftmatrix.routes.http.recall import same_answer
 from driftmatrix.routes.http.reply import Form
 from driftmatrix.routes.http.standard import Style
-from driftmatrix.routes.route import Ability, Answer, Answers, Route
+from driftmatrix.routes.route import Route
 from driftmatrix.secret import scrubbed, unsealed
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace import KNOWN_BY, Request, Trace
+from driftmatrix.trace import KNOWN_BY, Exchange, Exchanges, Request, Trace
 from driftmatrix.verdict import VERDICTS
 
 _GREETING = "Hello there"
@@ -31,16 +31,12 @@ class ServerRoute(Route):
     _styles: dict[str | None, Style] = field(default_factory=dict)
     """How the server at each address takes a prompt, once it has been asked."""
 
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset({"rerun", "warm", "second", "front", "cancel"})
-
     def warm(self) -> Route:
         return replace(self, use_cache=True)
 
     def second(self) -> Route | None:
         url = self.cell.server.compare_url
-        return replace(self, cell=self.cell.but(server_url=url)) if url else None
+        return replace(self, cell=self.cell.but(**{"server.url": url})) if url else None
 
     def start(self, provenance: Provenance) -> None:
         provenance["server"] = self._describe()
@@ -112,13 +108,13 @@ class ServerRoute(Route):
             server.style = self._styles[given.url]
             yield server
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         with self._connect() as server:
             yield from self._together(server, requests, self.cell.concurrency)
 
     def beside_cancelled(
         self, requests: Sequence[Request], dropped: Request, seconds: float
-    ) -> tuple[Statement | None, list[Answer]]:
+    ) -> tuple[Statement | None, list[Exchange]]:
         """`dropped` is first sent whole, since a refusal that is slow to arrive looks like a request that runs."""
         ask = self._ask(dropped)
         with self._connect() as server, ThreadPoolExecutor(1) as pool:
@@ -132,7 +128,7 @@ class ServerRoute(Route):
         with self._connect() as server:
             return as_trace(server.through_front(self._ask(request), form))
 
-    def _together(self, server: Server, requests: Sequence[Request], most: int) -> Answers:
+    def _together(self, server: Server, requests: Sequence[Request], most: int) -> Exchanges:
         """`most` requests are in flight together. All are back before any is judged, which takes cores."""
         asks = list(map(self._ask, requests))  # a tokenizer is not for several threads
         cold = server.avoids_cache and not (self.use_cache or self.cell.server.allow_cached)

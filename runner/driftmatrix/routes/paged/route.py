@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -17,6 +18,7 @@ from driftmatrix.kv.lanes import Lanes
 from driftmatrix.kv.paged import PagedLanes
 from driftmatrix.models.model import Model
 from driftmatrix.models.support import device_name
+from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import TORCH_PRODUCERS
 from driftmatrix.records.provenance import this_machine
 from driftmatrix.records.types import Provenance
@@ -24,15 +26,21 @@ from driftmatrix.routes.paged.decoder import Admission, Decoder
 from driftmatrix.routes.paged.producers import Producer, check_producer, make_producer
 from driftmatrix.routes.paged.producers.transformers import padding_for
 from driftmatrix.routes.recorder import recording
-from driftmatrix.routes.route import Ability, Answers, Route
-from driftmatrix.trace import Prefilled, Request, Trace
+from driftmatrix.routes.route import Route
+from driftmatrix.trace import Exchanges, Prefilled, Request, Trace
 
 
 @dataclass(frozen=True)
 class PagedRoute(Route):
+    decodes_with_reference = True
+
+    def varied(self, cell: Cell) -> Self:
+        """Whatever a subclass has changed stays."""
+        return replace(self, cell=cell)
+
     @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset({"rerun", "prefill", "resume", "vary", "lanes", "observe"})
+    def prefill_batch(self) -> int:
+        return self.cell.batch
 
     @property
     def not_applied(self) -> tuple[str, ...]:
@@ -111,10 +119,10 @@ class PagedRoute(Route):
             seconds = time.perf_counter() - started
             yield from (replace(result, seconds=seconds) for result in results)
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         return self.resume(requests, self.prefill(requests))
 
-    def resume(self, requests: Sequence[Request], caches: Iterable[Prefilled]) -> Answers:
+    def resume(self, requests: Sequence[Request], caches: Iterable[Prefilled]) -> Exchanges:
         return self.decoder(requests).run(map(Admission, requests, caches))
 
     def observed(self, request: Request) -> Trace:

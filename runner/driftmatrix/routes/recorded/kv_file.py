@@ -13,9 +13,9 @@ from driftmatrix.kv.spool import Spool
 from driftmatrix.paths import local
 from driftmatrix.routes.recorded.half_blocks import HalfBlocks, find_half_blocks
 from driftmatrix.routes.recorded.replicas import disagreement, worst_replicas
-from driftmatrix.routes.route import Ability, Answers, Route
+from driftmatrix.routes.route import Route
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace import Prefilled, Request
+from driftmatrix.trace import Exchanges, Prefilled, Request
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,8 @@ class KvFileRoute(Route):
     offset: int = 0
     """The position of the file's first token."""
 
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset({"replay"})
+    reruns = False
+    decodes_with_reference = True
 
     @property
     def path(self) -> Path:
@@ -48,7 +47,7 @@ class KvFileRoute(Route):
     def longest_prompt(self) -> tuple[int, str]:
         return len(self.requests()[0].ids), str(self.cell.file)
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         kv = (
             Spool(self.session.out, worst_replicas(self.dump.ranks, self._oracle))
             if self._disagreement

@@ -1,5 +1,6 @@
 """What the routes of recorded runs share. They cannot be run again, so their traces are all the evidence there is."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,18 +12,19 @@ from driftmatrix.errors import RouteError
 from driftmatrix.paths import local
 from driftmatrix.routes.answer import wrong
 from driftmatrix.routes.answer_arrays import AnswerReader
-from driftmatrix.routes.route import Ability, Answers, Route
+from driftmatrix.routes.route import Route
 from driftmatrix.sampler import sampler_of
-from driftmatrix.trace import Request
+from driftmatrix.trace import Exchanges, Request
 
 _RANGES = {"temperature": (0, 100), "top_k": (-1, 2**31), "top_p": (1e-6, 1)}
 
 
 @dataclass(frozen=True)
 class RecordedRoute(Route):
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset({"stream"})
+    reruns = False
+
+    @abstractmethod
+    def recorded(self) -> Exchanges: ...
 
     @property
     def path(self) -> Path:
@@ -35,7 +37,7 @@ class RecordedRoute(Route):
     def longest_prompt(self) -> tuple[int, str]:
         return 0, str(self.cell.file)  # each request is held to the model's limit as it is read
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         wanted = set(requests)
         return ((request, trace) for request, trace in self.recorded() if request in wanted)
 

@@ -16,10 +16,10 @@ from driftmatrix.plan.cell import Cell
 from driftmatrix.routes.recorded.kv_file import KvFileRoute
 from driftmatrix.routes.recorded.log import LogRoute
 from driftmatrix.routes.recorded.route import RecordedRoute
-from driftmatrix.routes.route import Answers, Route
+from driftmatrix.routes.route import Route
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace import Request, Trace
+from driftmatrix.trace import Exchanges, Request, Trace
 from driftmatrix.trace.file import FORMAT, Activations, answer_in
 
 
@@ -52,7 +52,7 @@ class _CacheAlone(KvFileRoute):
             open_scaled(self.path), self.session.weights.shape, self.cell.kv.model or self.cell.model, FORMAT
         )
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         activations = Activations(SafetensorsFile(self.path))
         for request, trace in super().serve(requests):
             unread = tuple(name for name in trace.unread if name.partition(".")[2] not in set(activations))
@@ -78,7 +78,7 @@ class TraceFileRoute(RecordedRoute):
             else [state("note.precision", stated=stated[:20], claimed=self.cell.precision)]
         )
 
-    def recorded(self) -> Answers:
+    def recorded(self) -> Exchanges:
         file, shape = self._file, self.session.weights.shape
         prompt, answer = kv_file.read_ids(file, shape, has_cache=False), answer_in(file, shape)
         if "output_ids" not in answer and "logits" in answer and answer["logits"].shape[:-1].numel() == 1:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from driftmatrix.routes.route import Answers
 from driftmatrix.selftest.planted import PlantedRoute
-from driftmatrix.trace import Request
+from driftmatrix.trace import Exchanges, Request
 
 Shown = Mapping[str, Tensor]
 _IN_LAYER = re.compile(r"[\w.]+?\.(\d+)(?:\.(.+))?")
@@ -51,7 +50,7 @@ WAYS: dict[str, Callable[[Shown, int], Shown]] = {
 class ShowingRoute(PlantedRoute):
     way: str
 
-    def serve(self, requests: Sequence[Request]) -> Answers:
+    def serve(self, requests: Sequence[Request]) -> Exchanges:
         for request in requests:
             trace = self.observed(request)
             shown = WAYS[self.way](trace.activations, self.session.weights.shape.head_dim)

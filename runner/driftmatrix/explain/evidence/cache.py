@@ -1,4 +1,4 @@
-"""The part of live's cache where the error starts, and the ways to try a cause on it."""
+"""The part of live's cache where the error starts, as evidence."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +8,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.causes.fit import Left
+from driftmatrix.explain.case import Case
+from driftmatrix.explain.hypothesis import Remainder
 from driftmatrix.judge.bounds import BOUNDS, IMPROVEMENT
-from driftmatrix.judge.slots import HUGE, Slots, slot_errors
-from driftmatrix.kv.cache import KV, joined, mapped, span
+from driftmatrix.judge.errors import HUGE
+from driftmatrix.judge.judgement import has_heads
+from driftmatrix.judge.ratio import rms
+from driftmatrix.judge.slots import Slots, slot_errors
+from driftmatrix.kv.cache import KV, joined, mapped, span, states_of
 from driftmatrix.kv.shape import Shape
-from driftmatrix.models.alteration import Alteration, Altered
+from driftmatrix.models.change import CacheChange, Change, Changed
 from driftmatrix.models.model import Model
 from driftmatrix.reference.scoring import cache_of
 from driftmatrix.statement import Statement, state
 
-Change = Callable[[KV, int, int], Tensor]
-"""Takes a healthy cache, a layer and a side, and returns that tensor as it would be with the fault."""
-
+_LEAST_FALL = 1.05
+"""A fault may show in one slot of the first wrong layer, so this only spares hopeless changes their further passes."""
 _FEW = 4
 """How many positions may be wrong in another way than the cause explains. On a long prompt it is one in 32."""
 
@@ -88,7 +91,9 @@ class Span:
         """
         slack = min(max(_FEW, len(self.ids) // 32), len(self.ids) // 8)
         error = self.slots.error
-        wrong = (self.slots.off & (error > BOUNDS["slot"] * error.median(-1, keepdim=True).values)).any(2).flatten(0, 1)
+        wrong = (
+            (self.slots.over & (error > BOUNDS["slot"] * error.median(-1, keepdim=True).values)).any(2).flatten(0, 1)
+        )
         strays = wrong[wrong.sum(1) <= slack].any(0).nonzero().flatten().tolist()
         return replace(self, slack=slack, strays=tuple(strays) if len(strays) <= slack else ())
 
@@ -123,7 +128,57 @@ class Span:
         layers, sides = (sorted(set(axis)) for axis in zip(*self.off, *also, strict=True))
         return state("tensors", sides=[self.slots.sides[side] for side in sides], layers=layers, total=len(self.live))
 
-    def applied(self, change: Change) -> Left | None:
+    def accepts(self, change: Change) -> bool:
+        if change.computes:  # the states in the middle of a prompt are not known, so no pass can start there
+            lacks_states = self.shape.states and self.start and not states_of(self.oracle.earlier)
+            return not (change.decoder_only or lacks_states)
+        return bool(change.cache or change.undone_cache)
+
+    @cached_property
+    def error(self) -> Tensor:
+        return self._first_error(self.oracle.kv)
+
+    def residual(self, change: Change) -> Tensor:
+        return self._first_error(self._computed(self.oracle, change, self.off[0][0] + 1))
+
+    def least_fall(self, change: Change) -> float:
+        """A change to stored values needs no pass, and is judged in full at once."""
+        hidden = self.slack and not self.strays  # another fault may hold most of the error
+        return 0 if not change.computes else 1 if hidden else _LEAST_FALL
+
+    def remainder(self, change: Change) -> Remainder | None:
+        if undone := change.undone_cache:
+            live = mapped(self.live, lambda layer, side, _tensor: undone(layer, side))
+            return self._against(live, self.oracle.kv, self.floor.kv)
+        if not change.computes:
+            assert change.cache
+            return self._where_it_helps(change.cache)
+        early = self.off[0][0] + 2
+        if early < len(self.live):  # most hypotheses already fail in the first layers
+            oracle, floor = (self._computed(side, change, early) for side in (self.oracle, self.floor))
+            if self.is_wrong(self.errors(self.live, oracle, floor)):
+                return None
+        return self._against(self.live, self._computed(self.oracle, change), self._computed(self.floor, change))
+
+    def undoing(self, restore: Callable[[int, int], Tensor]) -> Change:
+        """The change in which `restore(layer, side)` stands in for each of live's tensors that is off."""
+        return Change(undone_cache=lambda *at: restore(*at) if at in self.off else self.live[at[0]][at[1]])
+
+    def _first_error(self, truth: KV) -> Tensor:
+        """Live's error in the first wrong layer, in units of each head's floor."""
+        layer, parts = self.off[0][0], []
+        for side, (ours, theirs) in enumerate(zip(self.live[layer], truth[layer], strict=True)):
+            error = (ours.double() - theirs) / rms(self.slots.floor[layer, side, : len(ours)])[:, None, None]
+            parts.append(error.index_fill(1, torch.tensor(self.strays, dtype=torch.long), 0).flatten())
+        return torch.cat(parts).nan_to_num(HUGE, HUGE, -HUGE)
+
+    def _computed(self, side: Side, change: Change, layers: int | None = None) -> KV:
+        ids = (*change.pads, *(change.ids or self.ids))
+        kv = cache_of(Changed(side.model, change), ids, side.earlier, layers, scratch=self.scratch)
+        kv, stored = span(kv, len(change.pads), None), change.cache
+        return mapped(kv, lambda layer, index, own: stored(kv, layer, index) if len(own) else own) if stored else kv
+
+    def _where_it_helps(self, change: CacheChange) -> Remainder | None:
         """The error left once `change` is made to the oracle and the floor, in the heads where it helps."""
 
         def layer(index: int) -> Slots:
@@ -138,48 +193,22 @@ class Span:
             error, floor, size = (torch.where(helps, *pair) for pair in zip(after.parts, plain.parts, strict=True))
             return replace(plain, error=error, floor=floor, size=size)
 
-        return self._left(layer)
+        return self._within(layer)
 
-    def undone(self, restore: Callable[[int, int], Tensor]) -> Left | None:
-        """The error left once `restore(layer, side)` stands in for each of live's tensors that is off."""
-        live = mapped(self.live, lambda layer, side, kept: restore(layer, side) if (layer, side) in self.off else kept)
-        return self.against(self.oracle.kv, self.floor.kv, live)
-
-    def against(self, oracle: KV, floor: KV, live: KV | None = None) -> Left | None:
-        ours = live or self.live
-        return self._left(lambda index: self.errors([ours[index]], [oracle[index]], [floor[index]], index))
-
-    def computed(self, side: Side, alteration: Alteration, ids: Sequence[int] = (), layers: int | None = None) -> KV:
-        model = Altered(side.model, alteration)
-        return cache_of(model, ids or self.ids, side.earlier, layers, scratch=self.scratch)
-
-    def rerun(
-        self, alteration: Alteration, ids: Sequence[int] = (), after: Callable[[KV], KV] = lambda kv: kv
-    ) -> Left | None:
-        """The error left against a model with the fault in it. The floor is measured anew, in that model."""
-        early = min(self.off[0][0] + 2, len(self.live))
-        if early < len(self.live):  # most guesses already fail in the first layers
-            oracle, floor = (after(self.computed(side, alteration, ids, early)) for side in (self.oracle, self.floor))
-            if self.is_wrong(self.errors(self.live, oracle, floor)):
-                return None
-        oracle, floor = (after(self.computed(side, alteration, ids)) for side in (self.oracle, self.floor))
-        return self.against(oracle, floor)
+    def _against(self, live: KV, oracle: KV, floor: KV) -> Remainder | None:
+        return self._within(lambda index: self.errors([live[index]], [oracle[index]], [floor[index]], index))
 
     @property
     def pad_ids(self) -> list[int]:
         """The tokens that an engine is likely to pad with."""
         return list(dict.fromkeys([self.oracle.model.pad_id, 0]))
 
-    def rerun_padded(self, alteration: Alteration, pads: Sequence[int]) -> Left | None:
-        """As `rerun`, with `pads` in front of the tokens and cut from the cache afterwards."""
-        return self.rerun(alteration, (*pads, *self.ids), lambda kv: span(kv, len(pads), None))
-
     def first_layer(self, ids: Sequence[int], positions: Tensor) -> Tensor:
         """Layer 0's K and V, `[tokens, 2, kv_heads, head_dim]`. Each depends on its token and position alone."""
         parts = []
         for start in range(0, len(ids), 4096):
             here = positions[None, start : start + 4096]
-            model = Altered(self.oracle.model, Alteration(positions=lambda _true, here=here: here))  # type: ignore[misc]
+            model = Changed(self.oracle.model, Change(positions=lambda _true, here=here: here))  # type: ignore[misc]
             parts.append(torch.stack(cache_of(model, ids[start : start + 4096], layers=1)[0]))
         return torch.cat(parts, dim=2).permute(2, 0, 1, 3)
 
@@ -205,10 +234,10 @@ class Span:
         """The positions that are over the bound, if they are few enough to be forgiven."""
         if not self.slack:
             return []
-        wrong: list[int] = slots.off.flatten(0, 2).any(0).nonzero().flatten().tolist()
+        wrong: list[int] = slots.over.flatten(0, 2).any(0).nonzero().flatten().tolist()
         return wrong if len(wrong) + len(self.strays) <= self.slack else []
 
-    def _left(self, layer: Callable[[int], Slots]) -> Left | None:
+    def _within(self, layer: Callable[[int], Slots]) -> Remainder | None:
         """What is left, if every layer is now within bounds. Layers that were off are looked at first."""
         done: dict[int, Slots] = {}
         strays = set(self.strays)
@@ -219,12 +248,29 @@ class Span:
             if len(strays) > self.slack or done[index].off_tensors.any() or done[index].floor.isnan().any():
                 return None
         before = _without(self.slots, strays)
-        if strays and before.off.flatten(0, 2).any(0).sum() < 2 * len(strays):
+        if strays and before.over.flatten(0, 2).any(0).sum() < 2 * len(strays):
             return None  # a cause has to explain most of what is wrong
         if IMPROVEMENT * max(_excess(done[index]) for index, _ in self.off) > _excess(before):
             return None
         ratio = max(float(slots.by_head().max()) for slots in done.values())
-        return Left(ratio, tuple(sorted(self.start + index for index in strays)))
+        return Remainder(ratio, tuple(sorted(self.start + index for index in strays)))
+
+
+def wrong_span(case: Case) -> Span | None:
+    """The prompt's cache if that is off the floor, or else the decoder's own; None if neither is, or is seen."""
+    live, oracle, floor = case.live, case.yardstick.oracle, case.yardstick.floor
+    if not (live.kv and case.judgement.slots and oracle.kv and floor.kv):
+        return None
+    rest, models = (case.yardstick.numerics.compute, case.reference.scratch), case.models
+    intact = live.readback is None or live.readback["exact"] == live.readback["total"]
+    held = live.produced.kv if live.produced and intact else live.kv  # before the handover rounded it
+    spans = [Span(case.request.ids, 0, held, Side(models[0], oracle.kv, None), Side(models[1], floor.kv, None), *rest)]
+    if live.tokens and live.decoded_kv and has_heads(live.decoded_kv) and oracle.decoded_kv and floor.decoded_kv:
+        sides = Side(models[0], oracle.decoded_kv, oracle.kv), Side(models[1], floor.decoded_kv, floor.kv)
+        spans.append(Span(live.tokens[:-1], len(case.request.ids), live.decoded_kv, *sides, *rest))
+    in_cache = any(ratio.beyond for ratio in case.judgement.ratios if ratio.name in ("layer", "slot"))
+    drifts = case.yardstick.judge.drifting([span.slots for span in spans], leads=in_cache)
+    return next((span for span, drift in zip(spans, drifts, strict=True) if drift and span.off), None)
 
 
 def _without(slots: Slots, positions: Collection[int]) -> Slots:
@@ -234,7 +280,7 @@ def _without(slots: Slots, positions: Collection[int]) -> Slots:
 
 
 def _excess(slots: Slots) -> float:
-    return max(float(slots.by_slot.max()) / BOUNDS["slot"], float(slots.by_head().max()) / BOUNDS["layer"])
+    return max(float(slots.peaks.max()) / BOUNDS["slot"], float(slots.by_head().max()) / BOUNDS["layer"])
 
 
 def side_by_side(layer: Sequence[Tensor]) -> Tensor:

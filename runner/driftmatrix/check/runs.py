@@ -1,14 +1,14 @@
-"""Runs live on a cell's requests, as often as the cell asks."""
+"""Live's runs of each request, as many as the cell asks for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from driftmatrix.errors import RouteError
-from driftmatrix.judge.judgement import same_answer, same_trace
 from driftmatrix.kv.spool import spooled
 from driftmatrix.routes.route import Route
 from driftmatrix.trace import Request, Trace
+from driftmatrix.trace.sites import same_answer, same_trace
 
 
 @dataclass
@@ -49,13 +49,6 @@ def run_live(route: Route, requests: Sequence[Request]) -> dict[Request, Runs]:
         kept.failure = failure or RouteError(f"Live answered {request.name} {len(kept.seconds)} of {repeats} times.")
     for kept in () if short else runs.values():
         kept.failure = failure  # which no unanswered request would report
-    return runs
-
-
-def recorded_runs(traces: Mapping[Request, Trace], route: Route) -> dict[Request, Runs]:
-    runs = {request: Runs() for request in traces}
-    for request, trace in traces.items():
-        runs[request].add(trace, route.session.out)
     return runs
 
 

@@ -1,36 +1,11 @@
-"""A confirmed cause, and small tools for fitting one."""
+"""Finds the number in a hypothesis that fits live best."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from torch import Tensor
-
-from driftmatrix.statement import Statement, state
-
-
-@dataclass(frozen=True)
-class Left:
-    """The error that remains once a fault is allowed for."""
-
-    ratio: float
-    """The remaining error, in times the floor."""
-    strays: tuple[int, ...] = ()
-    """A few positions that are still wrong, and are not in `ratio`."""
-
-
-@dataclass(frozen=True)
-class Fit:
-    found: Statement
-    """What was fitted."""
-    left: Left | None = None
-    """The error that remains; None for a fault that has nothing to undo."""
-
-
-def confirmed(left: Left | None, kind: str, /, **fitted: Any) -> Fit | None:
-    return None if left is None else Fit(state(kind, **fitted), left)
 
 
 def differs(fitted: float, own: float, share: float) -> bool:
@@ -72,6 +47,8 @@ class Setting:
     starts: tuple[float, ...]
     power: float = 1.0
     """The fault's effect is about linear in this power of the number. A power near 0 stands for its logarithm."""
+    least_change: float = 1e-6
+    """The least change that counts as a fault, as a share of the model's value."""
 
 
 def fitted(residual: Callable[[float], Tensor], setting: Setting, before: float) -> float | None:

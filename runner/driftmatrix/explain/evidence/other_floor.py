@@ -29,8 +29,8 @@ def _rounds_alike(case: Case) -> bool:
     slots = case.judgement.slots
     if not (slots and (start := slots.first_off())):
         return False
-    calm = [layer for layer in case.reference.weights.shape.attending[1:] if layer < start[0]]
-    return bool(calm) and float(slots.by_head()[calm].nanmedian()) <= IMPROVEMENT
+    earlier = [layer for layer in case.reference.shape.attending[1:] if layer < start[0]]
+    return bool(earlier) and float(slots.by_head()[earlier].nanmedian()) <= IMPROVEMENT
 
 
 def with_other_floor(case: Case) -> Case | None:

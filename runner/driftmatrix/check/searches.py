@@ -1,0 +1,175 @@
+"""The searches that cost too much for every request, and so are made once for a cell, on its worst."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from driftmatrix.check.findings import Finding, failure, note
+from driftmatrix.check.result import RequestResult, urgency
+from driftmatrix.errors import InputError, RouteError, describe
+from driftmatrix.explain.case import Case
+from driftmatrix.explain.diagnosis import Diagnosis, diagnose_output
+from driftmatrix.explain.operators import Inspection, inspect, report
+from driftmatrix.explain.undeclared import undeclared
+from driftmatrix.models.sites import NoLayoutError
+from driftmatrix.routes.abilities import Observes
+from driftmatrix.secret import scrubbed
+from driftmatrix.statement import state
+from driftmatrix.trace import Request, Trace
+from driftmatrix.trace.sites import same_trace
+from driftmatrix.verdict import Stage
+
+Judged = Callable[[Request, Trace], Case]
+Inspected = Callable[[Case, Inspection], dict[str, object] | None]
+"""Called with the run whose modules were judged. It may return more fields for the request's record."""
+
+_OUTSIDE_THE_MODEL = ("sampling", "prompt_ids")
+_ONLY_STORED: tuple[str, ...] = (
+    "missing_slots",
+    "dtype_bits",
+    "layer_order",
+    "layout",
+    "token_shift",
+    "foreign_block",
+    "kv_quantized",
+)
+_ONLY_STORED += ("state_zero", "state_stale", "state_shift", "state_foreign", "state_axes")
+_MAYBE_STORED = ("scale", "head_order", "rope_pairing")
+_MOST_BYTES = 2**32
+"""Unless `activations=true`, live is not asked for activations that would take more bytes than this in FP32."""
+
+
+def with_searches(
+    results: Sequence[RequestResult], runs: Mapping[Request, Trace], judged: Judged, inspected: Inspected
+) -> list[RequestResult]:
+    """The results, with what the searches add to the worst. Among equals, one with activations is preferred."""
+    ranked = sorted((one for one in results if one.verdict != "error" and one.request in runs), key=_rank)
+    if not ranked:
+        return list(results)
+    shown = [one for one in ranked if runs[one.request].activations]
+    worst = next((one for one in shown if one.verdict == ranked[0].verdict), ranked[0])
+    result = replace(worst, examined=True)
+    failures: list[str] = []
+
+    def from_output(blames_modules: bool) -> Finding | None:
+        others = (judged(one.request, runs[one.request]) for one in ranked if one is not worst)
+        is_open = result.decision.cause_name in (None, "unexplained") and not result.decision.operator
+        return _from_output(case, diagnose_output(case, others, blames_modules, failures) if is_open else None)
+
+    try:
+        case = judged(worst.request, runs[worst.request])
+        # Where live shows more than its output, each module is judged by itself, which also finds the layer.
+        may_show = case.cell.activations is not False and bool(case.live.activations or case.route.offers(Observes))
+        result = result.adding(from_output(not (may_show or case.judgement.slots)))
+        try:
+            observed, observing = _with_activations(result, case, partial(judged, worst.request))
+            result = result.adding(observing)
+            for finding in _from_modules(result, case, observed, inspected):
+                result = result.adding(finding)
+        except NoLayoutError as why:
+            observed, result = None, result.adding(note(state("note.no_layout", why=str(why))))
+        if may_show and observed and not (observed.live.activations or case.judgement.slots):
+            result = result.adding(from_output(True) if case.judgement.verdict == "drift" else None)
+        if case.judgement.verdict == "drift" and (cause := result.decision.cause):
+            result = result.adding(note(undeclared(case, cause.name, cause.parameters.get("grid"))))
+        if (passed_over := sum(one is not worst for one in shown)) and case.cell.activations is not False:
+            result = result.adding(note(state("note.one_request", count=passed_over)))
+    except InputError as error:  # a bad `activation.map`
+        result = result.adding(failure(error))
+    except Exception as error:  # the verdict does not rest on a search
+        failures.append(scrubbed(describe(error)))
+    result = result.adding(note(state("failed.search", error=failures[0]) if failures else None))
+    return [result if one is worst else one for one in results]
+
+
+def _rank(result: RequestResult) -> tuple[object, ...]:
+    """The worst verdict first, and within it the largest error."""
+    return urgency(result)[0], *(-value for value in result.severity)
+
+
+def _from_output(case: Case, cause: Diagnosis | None) -> Finding | None:
+    if not cause:
+        return None
+    assert case.judgement.steps
+    reason = state("beneath", ratio=case.judgement.steps.ratios()[0].ratio, fall=cause.parameters["fall"])
+    stage: Stage = "decode" if cause.parameters["decoder_only"] else "unexplained"
+    return Finding("drift", reason, (reason, cause.stated), stage=stage, cause=cause, explains=True)
+
+
+def _from_modules(result: RequestResult, first: Case, case: Case, inspected: Inspected) -> Iterator[Finding]:
+    """`case` is the run whose modules are judged, which may be a rerun of `first`."""
+    cause = result.decision.cause_name
+    if case.recomputes or not (case.live.activations or (cause == "unexplained" and case.judgement.slots)):
+        return
+    stored = bool(case.live.kv or case.reference.shape.states) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
+    inspection = inspect(case, with_cache=not stored, explains=cause in (None, "unexplained"))
+    yield note(state("failed.search", error=inspection.failures[0]) if inspection.failures else None)
+    if inspection.faults:
+        result.figures["operators"] = report.operators(inspection)
+        yield _convicting(result, inspection)
+    elif first.judgement.verdict == "drift" and case.judgement.verdict != "drift":
+        yield note(state("note.not_again"))
+    elif (doubt := result.decision.reason) and doubt.kind in _settled(inspection) and same_trace(case.live, first.live):
+        reason = state("within.modules", doubt=doubt.kind)
+        yield Finding("noise", reason, (reason,), settles=(doubt.kind,))
+    if case.live.activations:
+        result.figures["modules"] = report.modules(inspection)
+        yield note(report.summary(inspection))
+    result.figures.update(inspected(case, inspection) or {})
+
+
+def _with_activations(result: RequestResult, case: Case, judged: Callable[[Trace], Case]) -> tuple[Case, Finding]:
+    """The run whose modules are to be judged, which is a rerun unless this one shows activations; and what came of
+    asking for them."""
+    asked, cause = case.cell.activations, result.decision.cause_name
+    if asked is False or cause in _OUTSIDE_THE_MODEL or case.recomputes:
+        unread = state("note.unread", names=[*case.live.unread, "activations"]) if case.live.activations else None
+        return replace(case, live=replace(case.live, activations={})), note(unread)
+    if case.live.activations or (asked == "auto" and (result.verdict != "drift" or cause in _ONLY_STORED)):
+        return case, note()
+    if not (route := case.route.offers(Observes)):
+        return case, note(state("note.no_activations", route=case.route.label) if asked is True else None)
+    size = 4 * (len(case.request.ids) + case.request.output) * sum(site.width for site in case.layout.sites)
+    if asked == "auto" and size > _MOST_BYTES:
+        return case, note(state("note.many_activations", gib=size / 2**30))
+    try:
+        again = judged(route.observed(case.request))
+    except RouteError as error:  # hooks may not suit an engine, and its cache can still be searched
+        return case, note(state("note.not_observed", error=scrubbed(str(error))))
+    finding = note(None if again.live.activations else state("note.none_recorded"))
+    if again.judgement.verdict == "drift" and result.verdict != "drift":
+        reason = state("observed_drifts", first=result.verdict, reason=again.judgement.reason)
+        unexplained = Diagnosis("unexplained", reason)
+        finding = Finding("drift", reason, (reason,), finding.notes, stage="unexplained", cause=unexplained)
+    return again, finding
+
+
+def _convicting(result: RequestResult, inspection: Inspection) -> Finding:
+    reason = state("in_modules", verdict=result.verdict, output=bool(result.evidence))
+    return Finding(
+        "drift",
+        reason,
+        (reason, *report.findings(inspection), state("note.repro")),
+        stage=report.stage(inspection),
+        cause=report.diagnosis(inspection),
+        operator=next((fault.path for fault in inspection.faults if fault.path), None),
+        explains=True,
+    )
+
+
+def _settled(inspection: Inspection) -> tuple[str, ...]:
+    """The kinds of doubt that modules which are all at their floor put to rest."""
+    readings, layout = inspection.readings, inspection.readings.bench.layout
+    last = layout.maker(layout.between(0, layout.layers - 1)[-1])
+    reach_the_end = any(view.name and site.node >= last for view, site in readings.bench.placed.items())
+    as_claimed = reach_the_end and not inspection.stored
+    # A tensor that resembles nothing may be a faulty one, and without an output nothing after it would show that.
+    all_matched = all(why.kind in report.HARMLESS for why in inspection.matching.unmatched.values())
+    followed = len(readings.routed) == len(layout.routers) > 0 and all(
+        one.by_token for one in readings.by_site.values()
+    )
+    with_logits = any(site.port == "logits" for site in readings.by_site) and not readings.contradicted
+    return (
+        *["no_output", "few_positions"] * (as_claimed and all_matched),
+        *["maybe_router", "near_bound"] * (followed and with_logits),
+    )

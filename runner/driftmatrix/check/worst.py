@@ -1,0 +1,92 @@
+"""Chooses the requests to explain. Of a long recording it judges all, and keeps only the worst."""
+
+import heapq
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from tqdm import tqdm
+
+from driftmatrix.check.findings import failure
+from driftmatrix.check.pool import Pool
+from driftmatrix.check.result import RequestResult, Severity, severity
+from driftmatrix.check.runs import Runs
+from driftmatrix.check.serving import Served
+from driftmatrix.judge.judgement import Judgement
+from driftmatrix.judge.tokens import first_difference
+from driftmatrix.reference.forcing import in_batches
+from driftmatrix.reference.judging import judge_against
+from driftmatrix.reference.reference import LARGE, ModelReference
+from driftmatrix.reference.reuse import Reuse
+from driftmatrix.statement import Statement, state
+from driftmatrix.trace import Request, Trace
+from driftmatrix.verdict import VERDICTS, Verdict
+
+KEPT = 20
+"""How many of a recording's requests are explained and written down."""
+_REUSED = 64 * 2**20  # bytes: enough for one request's second look, and no two requests share a prompt's work
+
+
+@dataclass(frozen=True)
+class Kept:
+    runs: dict[Request, Runs]
+    others: Counter[tuple[Verdict, str, bool]] = field(default_factory=Counter)
+    """The requests that were not kept, counted by their verdict, the kind of its reason, and whether they sampled."""
+    failed: tuple[RequestResult, ...] = ()
+    """The first request that could not be judged, if any. Later ones are counted in `others`."""
+
+    def counts(self, kept: list[Verdict], pool: Pool) -> Statement:
+        """`kept` has the final verdicts of the requests that were kept."""
+        verdicts = Counter(kept)
+        for own, count in self.others.items():
+            pooled = pool.finding_for(*own)
+            verdicts[(pooled and pooled.verdict) or own[0]] += count
+        ordered = [(verdict, verdicts[verdict]) for verdict in VERDICTS if verdicts[verdict]]
+        return state("note.read", read=verdicts.total(), verdicts=ordered, listed=len(kept))
+
+
+def looking_ahead(reference: ModelReference, runs: Iterable[tuple[Request, Runs]]) -> Iterator[tuple[Request, Runs]]:
+    """Yields each request with its runs, once the forced passes of its batch have run."""
+    for batch in in_batches(runs, lambda pair: pair[0], reference.shape.vocab):
+        reference.look_ahead((request, trace) for request, own in batch for trace in own.distinct[:1])
+        yield from batch
+
+
+def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
+    """The requests to explain and list: all that were sent, or a recording's worst. The rest are added to `pool`."""
+    first = list(islice(served.runs(), KEPT + 1 if served.is_recording else None))
+    if not served.is_recording or len(first) <= KEPT:
+        return Kept(dict(first))
+    reference = replace(reference.for_tokens(LARGE), reuse=Reuse(_REUSED))
+    worst: list[tuple[Severity, int, Request, Runs, Judgement, bool]] = []
+    others: Counter[tuple[Verdict, str, bool]] = Counter()
+    parting: tuple[Request, Runs] | None = None
+    failed: list[RequestResult] = []
+    total = sum(1 for _ in served.runs())
+    entries = tqdm(served.runs(), str(reference.cell.file), total, unit="request", mininterval=2, file=sys.stderr)
+    for number, (request, runs) in enumerate(looking_ahead(reference, entries)):
+        try:
+            judgement = judge_against(reference, request, runs.distinct[0], stepwise=False)
+        except Exception as error:
+            others["error", "text", False] += bool(failed)
+            failed = failed or [RequestResult(request).adding(failure(error))]
+            continue
+        light, parts = replace(judgement, yardstick=None, slots=None), _parts(runs.distinct[0], judgement)
+        heapq.heappush(worst, (severity(judgement), -number, request, runs, light, parts))
+        if len(worst) > KEPT:
+            _, _, request, runs, judgement, parts = heapq.heappop(worst)
+            if parting is None and parts:
+                parting = request, runs  # so that `gate=tokens` sees one, if there is any
+            else:
+                others[judgement.verdict, judgement.reason.kind, bool(request.sampler)] += 1
+                pool.add(judgement)
+    kept = [(request, runs) for _, _, request, runs, *_ in sorted(worst, reverse=True)]
+    return Kept(dict([*kept, *filter(None, [parting])]), others, tuple(failed))
+
+
+def _parts(trace: Trace, judgement: Judgement) -> bool:
+    """Whether the reference, forced along live's tokens, would have chosen another somewhere."""
+    logits = judgement.yardstick.floor.logits if judgement.yardstick else None
+    return logits is not None and first_difference(trace.tokens or (), logits.argmax(-1).tolist()) is not None

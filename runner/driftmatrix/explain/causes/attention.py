@@ -1,0 +1,39 @@
+"""Attention with another scale, another soft cap, or query heads that read the wrong KV heads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torch import Tensor
+
+from driftmatrix.explain.clues import Clues, Place
+from driftmatrix.explain.fitting import Setting
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.edits import with_attention
+from driftmatrix.statement import state
+
+_HEAD_MAPS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "modulo": lambda heads, count: heads % count,
+    "first": lambda heads, _count: heads * 0,
+    "next": lambda heads, count: (heads * count // len(heads) + 1) % count,
+    "previous": lambda heads, count: (heads * count // len(heads) - 1) % count,
+    "reversed": lambda heads, count: count - 1 - heads * count // len(heads),
+}
+
+
+def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    for place in clues.modules("attention"):
+        layout, own = clues.case.layout, getattr(clues.model.config, "attn_logit_softcapping", None)
+        root = layout.head_dim**0.5
+        yield from clues.fitted(partial(_scaled, place), Setting(1.0, (1.05, 2, 0.5, root, 1 / root)))
+        yield from [_capped(place, own, 0)] if own else []
+        yield from clues.fitted(partial(_capped, place, own), Setting(own, (200, 50, 20, 5), power=-2))
+        for name, kv_head in _HEAD_MAPS.items() if layout.kv_heads > 1 else ():
+            yield place.edited("head_mapping", state("head_mapping", rule=name), with_attention(kv_head=kv_head))
+
+
+def _scaled(place: Place, factor: float) -> Hypothesis:
+    return place.edited("attention_scale", state("attention_scale", factor=factor), with_attention(factor))
+
+
+def _capped(place: Place, own: float | None, cap: float) -> Hypothesis:
+    return place.edited("soft_cap", state("soft_cap", cap=cap, own=own, of="attention"), with_attention(cap=cap))

@@ -1,0 +1,111 @@
+"""Weights that were loaded wrongly: in another convention, another order or another place, or not at all."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations, product
+
+import torch
+from torch import Tensor
+
+from driftmatrix.explain.clues import Clues, Effort, Place
+from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.models.change import Change, Edit
+from driftmatrix.models.edits import with_parameter, with_weight
+from driftmatrix.models.traits import kind_of, weight_of
+from driftmatrix.statement import state
+
+_SORTED_ROWS = 2**14
+"""The widest output whose channels are each compared with all the others."""
+
+
+def of_norms(clues: Clues) -> Iterator[Hypothesis]:
+    for place in clues.modules("norm"):
+        for offset, make in ((1, lambda own: own + 1), (-1, lambda own: own - 1), (None, torch.ones_like)):
+            yield place.edited("norm_offset", state("norm_offset", offset=offset), with_weight(make))
+
+
+def without_bias(clues: Clues) -> Iterator[Hypothesis]:
+    zeros = with_parameter(lambda model, path: model.module.get_submodule(path).bias * 0, "bias")
+    for place in clues.modules("norm", "linear"):
+        if getattr(clues.part(place), "bias", None) is not None:
+            yield place.edited("missing_bias", state("missing_bias"), zeros)
+
+
+def rearranged(clues: Clues) -> Iterator[Hypothesis]:
+    for place in clues.modules("linear"):
+        layout, (outputs, inputs) = clues.case.layout, weight_of(clues.model, place.path).shape
+        ways = [lambda own: own.T.reshape(own.shape), lambda own: own.reshape(own.shape[::-1]).T]
+        for way in ways[: 1 + (outputs != inputs)]:
+            yield place.edited("weight_transposed", state("weight_transposed"), with_weight(way))
+        if outputs % (dim := layout.head_dim) == 0 and f"{_owner(place.path)}:key" in layout.by_name:
+            for order, pairs in (("adjacent", (2, dim // 2)), ("halves", (dim // 2, 2))):
+                yield _permuted(place, torch.arange(outputs).reshape(-1, *pairs).mT.flatten(), order)
+        for count, (axis, size) in product((2, 4, 8)[: 1 + clues.effort - Effort.GROSS], enumerate((outputs, inputs))):
+            for shard in torch.arange(size).chunk(count) if size % count == 0 else ():
+                found = state("lost_shard", inputs=bool(axis), first=int(shard[0]), last=int(shard[-1]), shards=count)
+                yield place.edited(
+                    "lost_shard", found, with_weight(partial(torch.index_fill, dim=axis, index=shard, value=0))
+                )
+        if outputs <= _SORTED_ROWS and (seen := clues.outputs(place.path)):
+            ours, theirs = (values.T.float().nan_to_num() for values in seen)
+            yield _permuted(place, torch.cdist(ours, theirs).argmin(1))
+
+
+def _permuted(place: Place, rows: Tensor, order: str | None = None) -> Hypothesis:
+    """Output `i` is computed from the weight's row `rows[i]`. `order` names a pairing of RoPE."""
+    moved = (rows != torch.arange(len(rows))).nonzero().flatten()
+    found = state(
+        "weight_permuted", order=order, moved=len(moved), rows=moved[:3].tolist(), sources=rows[moved[:3]].tolist()
+    )
+    return place.edited("weight_permuted", found, with_weight(lambda own: own[rows]))
+
+
+def misplaced(clues: Clues) -> Iterator[Hypothesis]:
+    """The weight of the same module in another layer, or of a sibling; or two siblings' in each other's place."""
+    model = clues.model
+    modules = dict(model.module.named_modules())
+
+    def has_like(place: Place, source: Callable[[str], str]) -> bool:
+        return all(
+            source(path) != path
+            and kind_of(modules.get(source(path))) == place.kind
+            and weight_of(model, source(path)).shape == weight_of(model, path).shape
+            for path in place.paths
+        )
+
+    for place in clues.modules("norm", "linear"):
+        layer, layers = clues.case.layout.layer_of(place.path), clues.case.layout.layers
+        others = range(layers) if clues.effort == Effort.ONE_SUSPECT else dict.fromkeys([layer - 1, layer + 1, 0])
+        for step in (other - layer for other in others if 0 <= other < layers):
+            if has_like(place, source := partial(_in_layer, clues, step)):
+                yield place.edited("other_weight", state("other_weight", step=step, name=None), _taken_from(source))
+        for name, _ in modules[_owner(place.path)].named_children():
+            if has_like(place, source := partial(_beside, {_name(place.path): name})):
+                yield place.edited("other_weight", state("other_weight", step=None, name=name), _taken_from(source))
+    for one, other in combinations(clues.modules("linear"), 2):
+        names = [_name(one.path), _name(other.path)]
+        source = partial(_beside, dict([names, names[::-1]]))
+        if _owner(one.name) == _owner(other.name) and has_like(one, source):
+            change = Change(_taken_from(source), (*one.paths, *other.paths))
+            yield Hypothesis("other_weight", state("other_weight.swapped", names=names), change, _owner(one.name))
+
+
+def _taken_from(source: Callable[[str], str]) -> Edit:
+    return with_parameter(lambda model, path: weight_of(model, source(path)))
+
+
+def _in_layer(clues: Clues, step: int, path: str) -> str:
+    layout = clues.case.layout
+    return layout.in_layer(path, (layout.layer_of(path) + step) % layout.layers)
+
+
+def _beside(names: dict[str, str], path: str) -> str:
+    return f"{_owner(path)}.{names[_name(path)]}"
+
+
+def _owner(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _name(path: str) -> str:
+    return path.rpartition(".")[2]

@@ -1,0 +1,192 @@
+"""Live's logits or logprobs, as evidence."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from driftmatrix.explain.case import Case
+from driftmatrix.explain.evidence.other_floor import other_rounding
+from driftmatrix.explain.hypothesis import Remainder, fall_of
+from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
+from driftmatrix.judge.judgement import step_errors
+from driftmatrix.judge.logits import Steps, counted_columns
+from driftmatrix.judge.onset import onset_in_decoding
+from driftmatrix.kv.cache import mapped, states_of, with_states
+from driftmatrix.models.change import Change, Changed
+from driftmatrix.models.model import Model
+from driftmatrix.plan.names import Rounding
+from driftmatrix.reference.scoring import run_pass, score
+from driftmatrix.trace import Prefilled, Trace
+
+_STEPS = 32
+"""Output tokens that a projection uses. More would cost more, and add little."""
+_LEADING = 20
+"""Where live shows all logits, a residual has this many of the oracle's best tokens at each step."""
+_FAR = 1e6
+
+
+@dataclass(frozen=True)
+class Output:
+    """The error of each value that live shows, with its sign."""
+
+    case: Case
+    _residuals: dict[Change, Tensor] = field(default_factory=dict)
+
+    def accepts(self, change: Change) -> bool:
+        case, steps = self.case, self.case.judgement.steps
+        if steps is None or change.cache or change.ids or change.pads:
+            return False
+        if change.undone_output:
+            return not all(ratio.within for ratio in steps.ratios())
+        if case.recomputes:  # a pass from the prompt's cache keeps the keys that such a model must compute again
+            return not (change.decoder_only and replace(change, decoder_only=False).computes)
+        prefill_is_right = case.judgement.slots and onset_in_decoding(case.judgement, len(case.request.ids)) is not None
+        return not (prefill_is_right and change.computes and not (change.decoder_only or change.visible))
+
+    @cached_property
+    def error(self) -> Tensor:
+        return self._weighed(self._healthy)
+
+    def residual(self, change: Change) -> Tensor:
+        if change not in self._residuals:
+            try:
+                self._residuals[change] = self._weighed(self.oracle_logits(change, self._count))
+            except IndexError:  # a position past the end of a learned table
+                self._residuals[change] = torch.full_like(self.error, _FAR)
+        return self._residuals[change]
+
+    def least_fall(self, change: Change) -> float:
+        return 0 if change.undone_output else IMPROVEMENT**2
+
+    def remainder(self, change: Change) -> Remainder | None:
+        case, count = self.case, len(self.case.live.tokens or ())
+        oracle = self.oracle_logits(change, count)
+        for rounding in self._roundings(change):
+            floor = self._logits(change, case.reference.floor_model(rounding), case.yardstick.floor, count)
+            steps = self._steps(change, oracle, floor)
+            if steps and all(ratio.within for ratio in steps.ratios()):
+                return Remainder(steps.ratios()[0].ratio)
+        return None
+
+    def oracle_logits(self, change: Change, count: int) -> Tensor:
+        return self._logits(change, self.case.models[0], self.case.yardstick.oracle, count)
+
+    def _roundings(self, change: Change) -> list[Rounding | None]:
+        return [self.case.yardstick.rounding]
+
+    def _steps(self, change: Change, oracle: Tensor, floor: Tensor) -> Steps | None:
+        live, undone, before = self.case.live, change.undone_output, self.case.judgement.steps
+        live = replace(live, logits=undone.logits, top=undone.top) if undone else live
+        steps = step_errors(live, self.case.yardstick.with_logits(oracle, floor))
+        return steps if steps and before and steps.index == before.index else None  # no step may go unjudged
+
+    @property
+    def _count(self) -> int:
+        """How many steps a residual covers."""
+        return len(self.case.live.tokens or ())
+
+    @cached_property
+    def _healthy(self) -> Tensor:
+        return self.oracle_logits(Change(), self._count)
+
+    def _columns(self, live: Tensor, oracle: Tensor) -> Tensor:
+        """Which of one step's logits a residual has: the best, and those that are furthest off, as under a penalty."""
+        apart = ((live - oracle).abs() * counted_columns(oracle)).nan_to_num(0, 0, 0)
+        ids: Tensor = torch.cat([_leading(oracle), _leading(apart)]).unique()
+        return ids
+
+    @cached_property
+    def _listed(self) -> list[tuple[int, Tensor, Tensor]]:
+        """Each step that has evidence, the ids that count there, and live's values for them."""
+        oracle, live, vocab = self._healthy, self.case.live.head(self._count), self.case.yardstick.vocab
+        if live.logits is not None:
+            columns = map(self._columns, live.logits[:, :vocab], oracle[:, :vocab])
+            return [(step, ids, live.logits[step, ids].double()) for step, ids in enumerate(columns)]
+        processing = self.case.yardstick.processing
+        raw = processing.undone(live.top or (), oracle) if processing else live.top or ()
+        kept = (
+            {token: value for token, value in top.items() if counted[token]}
+            for top, counted in zip(raw, counted_columns(oracle), strict=False)
+        )
+        return [
+            (step, torch.tensor(list(top)), torch.tensor(list(top.values()), dtype=torch.float64))
+            for step, top in enumerate(kept)
+            if top
+        ]
+
+    def _errors(self, logits: Tensor) -> list[Tensor]:
+        errors = [values - logits[step].double().log_softmax(-1)[ids] for step, ids, values in self._listed]
+        return [error - error.mean() if len(error) > 2 else error for error in errors]
+
+    def _weighed(self, logits: Tensor) -> Tensor:
+        return torch.cat(self._errors(logits)).nan_to_num(_FAR, _FAR, -_FAR)
+
+    def _logits(self, change: Change, model: Model, healthy: Trace, count: int) -> Tensor:
+        """The first `count` steps of `model` with the change. `healthy` is its pass without."""
+        ids, tokens, scratch = self.case.request.ids, (self.case.live.tokens or ())[:count], self.case.reference.scratch
+        logits, kv, stored = healthy.logits, healthy.kv, change.stored
+        assert logits is not None
+        if change.states and kv:
+            start = Prefilled(with_states(kv, {**states_of(kv), **change.states(model)}), logits[0])
+            logits = score(model, ids, start, tokens).logits
+            assert logits is not None
+        elif change.decoder_only and kv and tokens[1:]:
+            kv = mapped(kv, lambda _layer, _side, own: stored(own) if len(own) else own) if stored else kv
+            later = run_pass(Changed(model, change), tokens[:-1], kv, len(tokens) - 1, scratch)[0]
+            logits = torch.cat([logits[:1], later])
+        elif change.computes and not change.decoder_only:
+            logits = run_pass(Changed(model, change), (*ids, *tokens[:-1]), keep=len(tokens), scratch=scratch)[0]
+        return change.logits(logits.to(self.case.models[0].dtype)) if change.logits else logits[:count]
+
+
+@dataclass(frozen=True)
+class Projection(Output):
+    """The first steps, each with about the same weight, which shows a fault of computation even under the bounds.
+
+    Rounding is unrelated to the change that a fault makes, so taking that change away leaves more error than before. If
+    live has the fault, it leaves much less.
+    """
+
+    def least_fall(self, change: Change) -> float:
+        return PROJECTION.fall
+
+    @property
+    def share(self) -> float:
+        """Live's error at a typical step, as a share of the spread of the oracle's logits."""
+        spreads = (row[counted_columns(row, self.case.yardstick.vocab)].std() for row in self._healthy)
+        assert self.case.judgement.steps
+        return float(self.case.judgement.steps.error.median() / torch.stack(list(spreads)).median())
+
+    def spares_the_prefill(self, change: Change) -> bool:
+        """Whether the same fault in the prefill too fits clearly worse, or is no change to the prefill at all."""
+        everywhere = replace(change, decoder_only=False)
+        untouched = torch.allclose(self.oracle_logits(everywhere, 1)[0], self._healthy[0], atol=1e-4)
+        return untouched or PROJECTION.again * fall_of(everywhere, self) <= fall_of(change, self)
+
+    def _roundings(self, change: Change) -> list[Rounding | None]:
+        """A fault that explains nearly all of a drift may also be confirmed against another stock rounding."""
+        clear = self.case.judgement.verdict == "drift" and fall_of(change, self) > PROJECTION.decisive
+        return [*super()._roundings(change), *filter(None, [other_rounding(self.case) if clear else None])]
+
+    @property
+    def _count(self) -> int:
+        return _STEPS
+
+    def _columns(self, live: Tensor, oracle: Tensor) -> Tensor:
+        return _leading(oracle)
+
+    @cached_property
+    def _weights(self) -> list[Tensor]:
+        """A few sensitive steps hold most of any error, so no step may count more than the median step."""
+        sizes = torch.stack([error.norm() for error in self._errors(self._healthy)])
+        return list(1 / sizes.clamp(min=max(float(sizes.median()), float(sizes.max()) / 100, 1e-12)))
+
+    def _weighed(self, logits: Tensor) -> Tensor:
+        weighed = torch.cat([error * weight for error, weight in zip(self._errors(logits), self._weights, strict=True)])
+        return weighed.nan_to_num(_FAR, _FAR, -_FAR)
+
+
+def _leading(values: Tensor) -> Tensor:
+    return values.topk(min(_LEADING, len(values))).indices

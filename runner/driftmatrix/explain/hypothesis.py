@@ -1,0 +1,104 @@
+"""A guess at what live does wrong, and the one test that it must pass before it is named.
+
+A hypothesis is a change to the reference. It is confirmed if, with that change, live's error falls, and what is left is
+within the bounds of rounding. It knows nothing of what live showed: that is the evidence's part.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from driftmatrix.models.change import Change
+from driftmatrix.statement import Statement
+
+_AS_GOOD = 1.1
+"""Faults that leave errors within this factor of each other fit equally well."""
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """The error that is left once a fault is allowed for."""
+
+    ratio: float
+    """Its size, in times the floor."""
+    strays: tuple[int, ...] = ()
+    """A few positions that are still wrong, and are not in `ratio`."""
+    states: tuple[str, ...] = ()
+    """The wrong states that the fault explains."""
+    every_layer: bool = False
+    """Later tensors are right only with the same fault in every layer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hypothesis:
+    cause: str
+    found: Statement | Callable[[Remainder], Statement | None]
+    """What a finding says of it. A function is called only once it fits, and may still withdraw it with None."""
+    change: Change | None
+    """None for a fault that is known on sight and leaves nothing to compare, such as infinity."""
+    module: str | None = None
+    """The path of the module that it blames, if any. `*` stands for every layer."""
+
+
+class Evidence(Protocol):
+    """What live showed that is wrong: a part of its cache, its states, its output, or a module's output."""
+
+    def accepts(self, change: Change) -> bool:
+        """Whether this change could show here."""
+
+    @property
+    def error(self) -> Tensor:
+        """Live's error against the oracle, as a vector."""
+
+    def residual(self, change: Change) -> Tensor:
+        """The same against the oracle with this change. It is cheap, and may cover only where the error starts."""
+
+    def least_fall(self, change: Change) -> float:
+        """How many times smaller than `error` the residual must be. With 0 it is not computed."""
+
+    def remainder(self, change: Change) -> Remainder | None:
+        """All of live's error, with the oracle and the floor both changed; None if that is over a bound."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A hypothesis that is confirmed."""
+
+    hypothesis: Hypothesis
+    found: Statement
+    remainder: Remainder | None = None
+    fall: float = math.inf
+    """How many times smaller live's error is with the fault, where that was measured."""
+
+    @property
+    def cause(self) -> str:
+        return self.hypothesis.cause
+
+
+def fall_of(change: Change, evidence: Evidence) -> float:
+    return float(evidence.error.norm() / evidence.residual(change).norm().clamp(min=1e-30))
+
+
+def confirm(hypothesis: Hypothesis, evidence: Evidence) -> Fit | None:
+    """A broken model may have a wide floor of its own, so a pass is not enough: the error itself has to fall."""
+    change, found = hypothesis.change, hypothesis.found
+    if change is None:
+        assert isinstance(found, Statement)
+        return Fit(hypothesis, found)
+    if not evidence.accepts(change):
+        return None
+    least = evidence.least_fall(change)
+    fall = fall_of(change, evidence) if least else math.inf
+    if not fall >= least or not (remainder := evidence.remainder(change)):
+        return None
+    said = found if isinstance(found, Statement) else found(remainder)
+    return Fit(hypothesis, said, remainder, fall) if said else None
+
+
+def equally_best(fits: list[Fit], left: Callable[[Fit], float]) -> list[Fit]:
+    """Those that leave about the least error, in the order given, which is that of the catalogue."""
+    least = min(map(left, fits), default=0)
+    return [fit for fit in fits if left(fit) <= _AS_GOOD * least]

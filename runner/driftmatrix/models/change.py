@@ -1,0 +1,114 @@
+"""One thing done otherwise than the model does it: what a hypothesis claims of live."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from driftmatrix.kv.cache import KV, States
+from driftmatrix.kv.lanes import Store
+from driftmatrix.models.model import Model
+from driftmatrix.trace import Trace
+
+Edit = Callable[[Model, str], AbstractContextManager[Any]]
+"""Makes the module at a path compute in another way, for as long as a `with` block lasts."""
+CacheChange = Callable[[KV, int, int], Tensor]
+"""Takes a cache, a layer and a side, and returns that tensor as it would be with the fault."""
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Most changes set one field. With none set, the model is as it was."""
+
+    # To the model.
+    edit: Edit | None = None
+    paths: tuple[str, ...] = ()
+    """The modules that `edit` is made to."""
+    decoder_only: bool = False
+    """The prefill is computed as it should be."""
+
+    # To its input.
+    ids: tuple[int, ...] | None = None
+    """The tokens that are run in place of the true ones."""
+    pads: tuple[int, ...] = ()
+    """Tokens in front of the others, which attention can see."""
+    positions: Callable[[Tensor], Tensor] | None = None
+    """Maps the true positions to the ones used."""
+    visible: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Maps query and key columns to whether the one sees the other, in place of the model's mask."""
+
+    # To the values that it keeps or returns.
+    stored: Callable[[Tensor], Tensor] | None = None
+    """Maps K or V to what the cache makes of it, which attention then reads."""
+    cache: CacheChange | None = None
+    """A change to the finished cache, which attention has not read."""
+    states: Callable[[Model], States] | None = None
+    """The states that a model's decoder starts from, in place of those that its prefill left."""
+    logits: Callable[[Tensor], Tensor] | None = None
+
+    # To live's own values, for a fault that is easier to undo than to repeat.
+    undone_cache: Callable[[int, int], Tensor] | None = None
+    """Takes a layer and a side, and returns live's tensor without the fault."""
+    undone_output: Trace | None = None
+    """Live's logits or logprobs without the fault."""
+
+    @property
+    def computes(self) -> bool:
+        """Whether the model has to be run again to see what this change does."""
+        return any((self.edit, self.decoder_only, self.ids, self.pads, self.positions, self.visible, self.stored))
+
+    @contextmanager
+    def edited(self, model: Model) -> Iterator[None]:
+        with ExitStack() as undo:
+            for path in self.paths:
+                assert self.edit
+                undo.enter_context(self.edit(model, path))
+            yield
+
+
+class Changed(Model):
+    """`model` with a change's edit, positions, mask and stored values, during this object's own forward passes."""
+
+    def __init__(self, model: Model, change: Change) -> None:
+        super().__init__(model.module, model.dtype)
+        self._model, self._change = model, change
+
+    def forward(
+        self,
+        ids: Tensor,
+        cache: Store,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        keep: int | Tensor = 1,
+    ) -> Tensor:
+        change, columns = self._change, torch.arange(cache.past + ids.shape[1])
+        if change.positions:
+            positions = change.positions(columns[None, cache.past :] if positions is None else positions)
+        if change.visible:
+            seen = change.visible(columns[cache.past :, None], columns[None, :]).expand(1, 1, ids.shape[1], -1)
+            mask = torch.zeros(seen.shape, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
+        store = _Storing(cache, change.stored) if change.stored else cache
+        with change.edited(self._model):
+            return self._model.forward(ids, store, positions, mask, keep)
+
+
+@dataclass(frozen=True)
+class _Storing:
+    cache: Store
+    stored: Callable[[Tensor], Tensor]
+
+    @property
+    def past(self) -> int:
+        return self.cache.past
+
+    @property
+    def states(self) -> dict[str, Tensor]:
+        return self.cache.states
+
+    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if not key.numel():
+            return self.cache.update(layer, key, value)
+        return self.cache.update(layer, self.stored(key), self.stored(value))

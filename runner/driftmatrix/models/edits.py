@@ -1,0 +1,165 @@
+"""The ways to make one module compute otherwise, from which a `Change` to the model is built."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
+
+from driftmatrix.models.attention import around_attention
+from driftmatrix.models.change import Edit
+from driftmatrix.models.model import Model
+from driftmatrix.models.traits import weight_of
+
+Angles = Callable[[Tensor], Tensor]
+"""Maps positions `[...]` to RoPE angles `[..., rotary_dim / 2]`."""
+
+
+@contextmanager
+def stored_as(part: Any, name: str, value: Tensor) -> Iterator[None]:
+    """The module has this value for a parameter. Models that share the old value keep it."""
+    widened = name in getattr(part, "parametrizations", ())
+    holder, key = (part.parametrizations[name], "original") if widened else (part, name)
+    before, holder._parameters[key] = holder._parameters[key], value
+    parametrize._cache.pop((id(part), name), None)  # where `staying_wide` keeps the widened value
+    try:
+        yield
+    finally:
+        holder._parameters[key] = before
+        parametrize._cache.pop((id(part), name), None)
+
+
+def with_parameter(make: Callable[[Model, str], Tensor], name: str = "weight") -> Edit:
+    """`make` gives the new value, laid out as by `weight_of`.
+
+    The value exists only while its module runs, so that an edit to every layer holds one at a time.
+    """
+
+    @contextmanager
+    def edit(model: Model, path: str) -> Iterator[None]:
+        part = model.module.get_submodule(path)
+
+        def begin(*_: Any) -> None:
+            with model.aside():
+                value = make(model, path)
+                value = value.T if isinstance(part, Conv1D) and name == "weight" else value
+                running.enter_context(stored_as(part, name, value.to(getattr(part, name))))
+
+        with (
+            ExitStack() as running,
+            part.register_forward_pre_hook(begin),
+            part.register_forward_hook(lambda *_: running.close(), prepend=True),
+        ):
+            yield
+
+    return edit
+
+
+def with_weight(make: Callable[[Tensor], Tensor]) -> Edit:
+    """`make` gives the new weight from the module's own, in FP32."""
+    return with_parameter(lambda model, path: make(weight_of(model, path).float()))
+
+
+def with_setting(find: Callable[[Model, str], tuple[Any, str]], value: Any) -> Edit:
+    """`find` gives the object that holds the setting, and the setting's name."""
+
+    @contextmanager
+    def edit(model: Model, path: str) -> Iterator[None]:
+        before = getattr(*(place := find(model, path)))
+        setattr(*place, value)
+        try:
+            yield
+        finally:
+            setattr(*place, before)
+
+    return edit
+
+
+def with_output(compute: Callable[[Model, str, Tensor, Tensor], Tensor]) -> Edit:
+    """`compute` gets the module's input and its own output. A module that returns several tensors is left as it is."""
+
+    def edit(model: Model, path: str) -> AbstractContextManager[Any]:
+        def replaced(_part: nn.Module, given: Any, own: Any) -> Any:
+            return compute(model, path, given[0], own).to(own.dtype) if isinstance(own, Tensor) else own
+
+        hook: AbstractContextManager[Any] = model.module.get_submodule(path).register_forward_hook(
+            replaced, prepend=True
+        )
+        return hook
+
+    return edit
+
+
+def with_angles(angles: Angles, gain: float | None = None) -> Edit:
+    """For the module that makes RoPE's table. `gain` is the factor on cosine and sine, where it is not the model's."""
+
+    def edit(model: Model, path: str) -> AbstractContextManager[Any]:
+        turn = partial(_table_for, angles, gain, torch.promote_types(model.dtype, torch.float32))
+        hook: AbstractContextManager[Any] = model.module.get_submodule(path).register_forward_hook(
+            turn, with_kwargs=True
+        )
+        return hook
+
+    return edit
+
+
+def _table_for(
+    angles: Angles, gain: float | None, dtype: torch.dtype, table: Any, inputs: Any, named: Any, own: Any
+) -> Any:
+    """The module's cosines and sines, or its complex numbers, for other angles and in its own layout."""
+    given = inspect.signature(table.forward).bind(*inputs, **named).arguments
+    axes = given["position_ids"].shape[:-2]  # on text, M-RoPE's three axes are equal
+    # At position 1 a column's angle is its frequency, which tells the pair of dimensions that it serves.
+    wide = {next(iter(given)): next(iter(given.values())).float()}
+    first = table.forward(**given | wide | {"position_ids": given["position_ids"].new_ones(*axes, 1, 1)})
+    shown = (first if isinstance(first, Tensor) else torch.complex(*first)).angle().flatten().cpu()
+    pairs = (shown[:, None] - table.inv_freq.cpu()).abs().argmin(1)
+    turns = angles(given["position_ids"][(0,) * len(axes)].cpu())[..., pairs].to(dtype)
+    gain = gain or getattr(table, "attention_scaling", 1.0)
+    cosine, sine = turns.cos() * gain, turns.sin() * gain
+    if isinstance(own, Tensor):
+        return torch.complex(cosine, sine).to(own).expand_as(own)
+    return cosine.to(own[0]).expand_as(own[0]), sine.to(own[0]).expand_as(own[0])
+
+
+def with_attention(
+    factor: float = 1.0, cap: float | None = None, kv_head: Callable[[Tensor, int], Tensor] | None = None
+) -> Edit:
+    """`factor` multiplies the scale. `cap` replaces the soft cap, and 0 removes it. `kv_head` maps the query heads,
+    given the number of KV heads."""
+
+    def edit(model: Model, path: str) -> AbstractContextManager[Any]:
+        edited = model.module.get_submodule(path)
+
+        def attend(
+            own: Any, part: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **named: Any
+        ) -> Any:
+            if part is not edited:
+                return own(part, query, key, value, *args, **named)
+            named["scaling"] = factor * (named.get("scaling") or query.shape[-1] ** -0.5)
+            if cap is None and kv_head is None:
+                return own(part, query, key, value, *args, **named)
+            heads, count = torch.arange(query.shape[1]), key.shape[1]
+            read = kv_head(heads, count) if kv_head else heads * count // len(heads)
+            mask, limit = args[0] if args else named.get("attention_mask"), named.get("softcap") if cap is None else cap
+            return _plain_attention(query, key[:, read], value[:, read], mask, named["scaling"], limit), None
+
+        return around_attention(attend)
+
+    return edit
+
+
+def _plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float | None
+) -> Tensor:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    scores = query.to(wide) @ key.to(wide).mT * scale
+    scores = (scores / cap).tanh() * cap if cap else scores
+    mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if mask is None else mask
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return (scores.softmax(-1) @ value.to(wide)).to(query.dtype).transpose(1, 2).contiguous()

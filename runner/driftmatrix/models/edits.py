@@ -25,12 +25,13 @@ def stored_as(part: Any, name: str, value: Tensor) -> Iterator[None]:
     """The module has this value for a parameter. Models that share the old value keep it."""
     widened = name in getattr(part, "parametrizations", ())
     holder, key = (part.parametrizations[name], "original") if widened else (part, name)
-    before, holder._parameters[key] = holder._parameters[key], value
+    held = holder._parameters if key in holder._parameters else holder._buffers
+    before, held[key] = held[key], value
     parametrize._cache.pop((id(part), name), None)  # where `staying_wide` keeps the widened value
     try:
         yield
     finally:
-        holder._parameters[key] = before
+        held[key] = before
         parametrize._cache.pop((id(part), name), None)
 
 

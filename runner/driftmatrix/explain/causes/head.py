@@ -11,7 +11,7 @@ from driftmatrix.statement import state
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
     for place in (place for place in clues.places if place.path == clues.case.layout.head):
-        if not clues.model.config.tie_word_embeddings:
+        if not getattr(clues.model.config, "tie_word_embeddings", False):
             tied = with_parameter(lambda model, _path: weight_of(model, clues.case.layout.embedding))
             yield place.edited("tied_head", state("tied_head"), tied)
         if cap := getattr(clues.model.config, "final_logit_softcapping", None):

@@ -85,7 +85,7 @@ def misplaced(clues: Clues) -> Iterator[Hypothesis]:
     for one, other in combinations(clues.modules("linear"), 2):
         names = [_name(one.path), _name(other.path)]
         source = partial(_beside, dict([names, names[::-1]]))
-        if _owner(one.name) == _owner(other.name) and has_like(one, source):
+        if _owner(one.name) == _owner(other.name) and has_like(one, source) and has_like(other, source):
             change = Change(_taken_from(source), (*one.paths, *other.paths))
             yield Hypothesis("other_weight", state("other_weight.swapped", names=names), change, _owner(one.name))
 

@@ -16,10 +16,11 @@ context: null        # the smallest that fits
 block_size: 16
 batch: 1
 concurrency: 1
-precision: bf16
+precision: auto      # [found from the evidence](verdict.md#the-precision); `bf16` for the built-in route, and for an engine that names the key
 device: cpu
 prompts: plain
 input: auto          # 128 for the bundled plain-text sets; other prompts run as written
+edge: null
 output: 32
 requests: null       # the largest of 3, batch and concurrency
 repeats: 1
@@ -98,6 +99,7 @@ engine:
 
 # These hold for a whole run, and cannot be axes.
 gate: noise
+edges: null
 out: null            # a new folder under outputs/
 timeout: 7200
 workers: null        # 2, or joblib's n_jobs

@@ -7,7 +7,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from unittest.mock import patch
@@ -19,8 +21,10 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from driftmatrix.check.cell import check_cell
 from driftmatrix.check.record import run_cell, to_record
 from driftmatrix.checkpoint.locate import locate
+from driftmatrix.cleared import Cleared
 from driftmatrix.cli.main import main
 from driftmatrix.cli.planning import config_values
+from driftmatrix.errors import RouteError
 from driftmatrix.paths import bundled
 from driftmatrix.plan.build import build_plan
 from driftmatrix.plan.keys import KEYS, read_value
@@ -28,6 +32,7 @@ from driftmatrix.plan.matrix import Matrix
 from driftmatrix.prompts.sources import load_prompts
 from driftmatrix.records import schemas
 from driftmatrix.routes import make_route
+from driftmatrix.routes.engine import host
 from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.session import Session
 from driftmatrix.sweep.service import Service
@@ -74,7 +79,7 @@ def planned(cell):
 
 def audit(model, route=None, **keys):
     """The record of one cell. `route(cell, session)` makes a live route in place of the cell's own."""
-    cell, kept = make_cell(model, **keys), session(model)
+    cell, kept = make_cell(model, **keys), replace(session(model), cleared=Cleared())
     if route is None:
         record = run_cell(planned(cell), kept)
     else:
@@ -128,6 +133,38 @@ def inline_worker():
     ):
         yield
     torch.set_num_threads(threads)
+
+
+class _Channel(deque):
+    send_bytes, recv_bytes = deque.append, deque.popleft
+
+
+class _InlineEngine:
+    """Stands in for an engine's process. What it returns still goes through the same messages."""
+
+    def __init__(self, _python, source, _timeout, arguments=None):
+        self._host = host._Host(source)
+        self.signature = self._host.describe()
+        self.loaded = None if arguments is None else self._host.load(arguments)
+
+    def call(self, doing, method, *arguments, timeout):
+        try:
+            host.send(channel := _Channel(), getattr(self._host, method)(*arguments))
+        except ValueError as error:
+            raise RouteError(f"The engine failed in {doing}: {error}") from None
+        return host.receive(channel, torch.from_numpy)
+
+
+@contextmanager
+def inline_engines():
+    """Meanwhile an engine runs in this process, which spares one that needs torch the seconds of its import."""
+    started = {}
+
+    def of(*given):
+        return started.get(repr(given)) or started.setdefault(repr(given), _InlineEngine(*given))
+
+    with patch.object(EngineProcess, "of", of):
+        yield
 
 
 def cli(*words, cwd=None):

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from tests.any_model import save_any
-from tests.cells import inline_worker
+from tests.cells import inline_engines, inline_worker
 from tests.tiny import save_tiny
 
 
@@ -36,4 +36,10 @@ def any_model(tmp_path_factory):
 def _worker(request):
     """Only a slow test starts a worker process."""
     with nullcontext() if request.node.get_closest_marker("slow") else inline_worker():
+        yield
+
+
+@pytest.fixture
+def engines_inline():
+    with inline_engines():
         yield

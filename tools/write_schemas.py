@@ -25,7 +25,7 @@ def generated():
     folder = Path(schemas.__file__).parent
     for kind, shape in (("record", types.Record), ("plan", types.PlanFile)):
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **TypeAdapter(shape).json_schema()}
-        yield folder / f"{kind}.v{schemas.VERSION}.json", closed(schema)
+        yield folder / f"{kind}.v{schemas.VERSIONS[kind]}.json", closed(schema)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from driftmatrix.audit.merge import Audit, Row
 from driftmatrix.errors import InputError
 from driftmatrix.paths import local
 from driftmatrix.plan.keys import read_value
+from driftmatrix.plan.names import PRECISIONS, Precision
 from driftmatrix.plan.shell import literal
 from driftmatrix.statement import Statement
 from driftmatrix.verdict import BAD_INPUT, Gate, Verdict
@@ -64,7 +65,7 @@ def judge_logits(live: Any, reference: Any, oracle: Any, *, precision: str) -> C
     """Judges live's logits. Each argument is `[steps, vocab]`, and all three were forced along the same tokens."""
     from driftmatrix.judge.tensors import judge_given_logits
 
-    return _comparison(*judge_given_logits(live, reference, oracle, read_value("precision", precision)))
+    return _comparison(*judge_given_logits(live, reference, oracle, _stated(precision)))
 
 
 def judge_kv(live: Any, reference: Any, oracle: Any, *, precision: str) -> Comparison:
@@ -74,7 +75,14 @@ def judge_kv(live: Any, reference: Any, oracle: Any, *, precision: str) -> Compa
     """
     from driftmatrix.judge.tensors import judge_given_kv
 
-    return _comparison(*judge_given_kv(live, reference, oracle, read_value("precision", precision)))
+    return _comparison(*judge_given_kv(live, reference, oracle, _stated(precision)))
+
+
+def _stated(precision: str) -> Precision:
+    stated: Precision | None = read_value("precision", precision)
+    if stated not in PRECISIONS:
+        raise InputError(f"precision={precision}: give the one that `reference` was computed in, such as bf16.")
+    return stated
 
 
 def _comparison(verdict: Verdict, statements: Sequence[Statement], ratios: dict[str, float]) -> Comparison:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from driftmatrix.checkpoint.locate import Checkpoint
+from driftmatrix.cleared import Cleared
 from driftmatrix.errors import InputError
 from driftmatrix.models.support import placeholders
 from driftmatrix.models.tokenizer import Tokenizer
@@ -23,6 +24,7 @@ class Session:
     tokenizer: Tokenizer
     reuse: Reuse
     out: Path
+    cleared: Cleared = field(default_factory=Cleared)
     _built: dict[Hashable, Any] = field(default_factory=dict)
     _known: dict[Hashable, Any] = field(default_factory=dict)
 

@@ -8,6 +8,8 @@ Stage = Literal[
     "conversion", "input", "prefill_shape", "producer", "handover", "decode", "head", "nondeterminism", "unexplained"
 ]
 Evidence = Literal["kv", "logits", "top_logprobs", "ids", "text"]
+Basis = Literal["stated", "given", "reported", "values", "error", "layers", "fault"]
+"""How live's precision is known. docs/verdict.md describes each."""
 Gate = Literal["noise", "tokens", "exact"]
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)  # worst first

@@ -28,7 +28,7 @@ def holds(new, old):
 
 def test_a_record_is_upgraded_whole_to_one_that_could_be_written_today():
     record = load_audit(FOLDER).rows[0].record
-    assert (record["schema_version"], holds(record, RECORD)) == (schemas.VERSION, True)
+    assert (record["schema_version"], holds(record, RECORD)) == (schemas.RECORD_VERSION, True)
     schemas.check("record", record)
     schemas.check("plan", store.read_plan(FOLDER))
 

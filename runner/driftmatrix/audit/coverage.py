@@ -54,7 +54,9 @@ def _sizes(compared: list[Row]) -> Iterator[str]:
 def _choices(compared: list[Row]) -> Iterator[str]:
     for key, noun in (("model", "Models"), ("precision", "Precisions"), ("device", "Devices")):
         tested = [
-            row.cell[name]
+            judged["precision"]
+            if name == "precision" and row.head and (judged := row.head["judged"]) and row.cell[name] == "auto"
+            else row.cell[name]
             for name in (key, f"prefill.{key}")
             for row in compared
             if row.cell.get(name) and not {name, name.partition(".")[0]} & {*not_applied(row)}

@@ -2,7 +2,7 @@
 
 TERMS = {
     "live": "what is being tested",
-    "reference": "unmodified transformers, in the precision that live claims",
+    "reference": "unmodified transformers, in live's precision",
     "oracle": "the same weights in FP32 or FP64, which stand for the truth",
     "floor": "what rounding alone gives: the reference's own error against the oracle",
 }

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from driftmatrix.audit.axes import route_name
+from driftmatrix.audit.reach import judged_against, sharpest, unreached_edges
 from driftmatrix.audit.row import Row, fails, is_weak, live_rows, passes, requests_of, tokens_differ
 from driftmatrix.audit.rules import separating
 from driftmatrix.audit.text import count, one_line
@@ -30,7 +31,14 @@ def summarise(rows: Sequence[Row], gate: Gate, exit_code: int, earlier_failures:
     if is_self_test(live):
         lines = [*_of_self_test(live), _counts(live), *_gaps(live, gate)]
     else:
-        found = (*_failures(live, gate), *_gaps(live, gate), *_caveats(live, gate))
+        found: tuple[str, ...] = (
+            *_failures(live, gate),
+            *_gaps(live, gate),
+            *_caveats(live, gate),
+            *judged_against(live),
+        )
+        if exit_code == HOLDS:
+            found = (*unreached_edges(live), *found, *sharpest(live))
         lines = [_headline(live, gate, exit_code), _counts(live), *found]
     if reused := sum(row.reused for row in live):
         lines.append(f"Taken over from an earlier run, and not run again: {reused:,} of {count(len(live), 'cell')}.")

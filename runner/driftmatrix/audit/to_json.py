@@ -58,6 +58,9 @@ def _row(row: Row) -> dict[str, object]:
         "operator": row.operator,
         "requests_read": live["requests_read"] if live else None,
         "reused": row.reused,
+        "judged": live["judged"] if live else None,
+        "sharpness": live["sharpness"] if live else None,
+        "edges": live["edges"] if live else [],
     }
 
 

@@ -1,7 +1,7 @@
 """The check of one cell, on any route. It writes nothing down."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,21 +10,25 @@ from itertools import islice
 import torch
 
 from driftmatrix.check.findings import Finding, failure
+from driftmatrix.check.more import with_more_evidence
 from driftmatrix.check.pool import Pool
+from driftmatrix.check.precision import at_lives_precision
 from driftmatrix.check.quantization import quantized, with_quantization
 from driftmatrix.check.request import Watch, check_request
 from driftmatrix.check.result import CellResult, RequestResult, urgency
 from driftmatrix.check.runs import Runs, run_live
 from driftmatrix.check.searches import Inspected, with_searches
 from driftmatrix.check.serving import Served, serve
+from driftmatrix.check.signs import Signs
 from driftmatrix.check.traffic import summed_up
 from driftmatrix.check.worst import Kept, keep_worst, looking_ahead
+from driftmatrix.checkpoint.edges import edges_of
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.case import Case
-from driftmatrix.judge.bounds import PROJECTION
+from driftmatrix.explain.operators import Inspection
 from driftmatrix.models.support import device_name
 from driftmatrix.records.provenance import this_machine
-from driftmatrix.records.types import Provenance
+from driftmatrix.records.types import EdgeRecord, Provenance
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.weight_grid import with_live_grid
@@ -42,29 +46,37 @@ def check_cell(
     inspected: Inspected = lambda _case, _inspection: None,
 ) -> CellResult:
     """`requests` take the place of the route's own. Raises only if the route cannot start, or cannot be read."""
-    cell, reference = route.cell, route.session.reference(route.cell)
-    reference.weights.keep_only(
-        cell.precision, cell.floor_precision, *[cell.prefill.precision] * cell.applies("prefill")
-    )
-    route.start(provenance := _provenance(reference))
+    route.start(provenance := _provenance(_reference(route)))
+    served = serve(route, requests, provenance)
 
-    served = serve(route, requests)
-    reference = _with_found_grid(reference, route, served)
-    kept = keep_worst(served, reference, pool := Pool(pools_positions=served.is_recording))
-    reference = _sized(reference, route, kept)
+    def check(held: Route, signs: Signs) -> CellResult:
+        # What the reference decodes from a file's cache depends on the precision.
+        answers = serve(held, requests, provenance) if held is not route and held.decodes_with_reference else served
+        return _checked(_Cases(held, _reference(held), watch, inspected, signs), answers, provenance)
 
-    cases = _Cases(route, reference, list(kept.runs), watch)
-    results = [*kept.failed, *(cases.checked(*one, pool) for one in looking_ahead(reference, kept.runs.items()))]
-    results = [pool.added_to(result) for result in results]
+    return at_lives_precision(route, served, provenance, check)
+
+
+def _checked(cases: "_Cases", served: Served, provenance: Provenance) -> CellResult:
+    """Judges and explains what was served, against the precision of the route's cell."""
+    route = cases.route
+    reference = _with_found_grid(cases.reference, route, served)
+    kept = keep_worst(served, reference, cases.pool)
+    reference = replace(_sized(reference, route, kept), requests=kept.read)
+    cases = replace(cases, reference=reference)
+
+    results = [*kept.failed, *cases.checked(kept.runs)]
+    results = with_more_evidence(route, results, cases.pool, cases.checked) if served.may_ask_for_more else results
+    results = [cases.pool.added_to(result) for result in results]
     results, traffic_notes = summed_up(served.traffic, route, results, partial(judge_against, reference))
-    results = with_searches(results, cases.worst_runs, cases.judged, inspected)
+    results = with_searches(results, cases.worst_runs, cases.judged, cases.saw_modules)
 
-    notes = [*route.notes(), *traffic_notes]
-    notes += [state("note.streamed", ratio=PROJECTION.streamed_from_ratio)] * reference.cannot_decode
-    provenance["precision"] |= quantized(reference)
-    read = len(results) + kept.others.total()
-    result = CellResult(results, tuple(notes), route.not_applied, provenance, served.seconds, read)
-    return with_quantization(_listed(result, served, kept, pool), route.session, reference, cases.worst_runs)
+    notes = [*route.notes(), *traffic_notes, *filter(None, [served.no_room])]
+    notes += [state("note.streamed")] * reference.cannot_decode
+    provenance = provenance | {"precision": provenance["precision"] | _precisions(reference) | quantized(reference)}
+    not_applied, read = (*route.not_applied, *["input"] * bool(served.no_room)), len(results) + kept.others.total()
+    result = CellResult(results, tuple(notes), not_applied, provenance, served.seconds, read, edges=_edges(route, kept))
+    return with_quantization(_listed(result, served, kept, cases.pool), route.session, reference, cases.worst_runs)
 
 
 @dataclass(frozen=True)
@@ -73,28 +85,54 @@ class _Cases:
 
     route: Route
     reference: ModelReference
-    requests: list[Request]
     watch: Watch
+    inspected: Inspected
+    signs: Signs
+    pool: Pool = field(default_factory=Pool)
     worst_runs: dict[Request, Trace] = field(default_factory=dict)
-    _reruns: dict[str, dict[Request, Trace]] = field(default_factory=dict)
+    _sent_with: dict[Request, tuple[list[Request], dict[str, dict[Request, Trace]]]] = field(default_factory=dict)
+    """For each request, all that were sent together with it, and the reruns that they share."""
 
     def judged(self, request: Request, trace: Trace) -> Case:
         judgement, own = judge_against(self.reference, request, trace), self.reference.expected(request, trace)
-        return Case(self.route, self.reference, request, self.requests, trace, judgement, own, self._reruns)
+        requests, reruns = self._sent_with.get(request, ([request], {}))
+        return Case(self.route, self.reference, request, requests, trace, judgement, own, reruns)
 
-    def checked(self, request: Request, runs: Runs, pool: Pool) -> RequestResult:
+    def checked(self, runs: Mapping[Request, Runs]) -> list[RequestResult]:
+        self._sent_with.update(dict.fromkeys(runs, (list(runs), {})))
+        return [self._one_checked(*one) for one in looking_ahead(self.reference, runs.items())]
+
+    def saw_modules(self, case: Case, inspection: Inspection) -> dict[str, object] | None:
+        self.signs.see_modules(case, inspection)
+        return self.inspected(case, inspection)
+
+    def _one_checked(self, request: Request, runs: Runs) -> RequestResult:
         result = RequestResult(request)
         try:
-            result = (
-                check_request(runs, partial(self.judged, request), pool, self._watched) if runs.distinct else result
-            )
+            if runs.distinct:
+                result = check_request(runs, partial(self.judged, request), self.pool, self._watched)
         except Exception as error:
             return result.adding(failure(error))
         return result.adding(failure(runs.failure) if runs.failure else None)
 
     def _watched(self, case: Case) -> dict[str, object] | None:
         self.worst_runs[case.request] = case.live
+        self.signs.see_cache(case)
         return self.watch(case)
+
+
+def _reference(route: Route) -> ModelReference:
+    """The cell's reference. Copies of the weights that the cell does not need are let go."""
+    cell, reference = route.cell, route.session.reference(route.cell)
+    reference.weights.keep_only(
+        cell.precision, cell.floor_precision, *[cell.prefill.precision] * cell.applies("prefill")
+    )
+    return reference
+
+
+def _edges(route: Route, kept: Kept) -> tuple[EdgeRecord, ...]:
+    edges = edges_of(route.session.weights.checkpoint)
+    return tuple({"name": name, "length": length, "reached": kept.longest > length} for name, length in edges)
 
 
 def _with_found_grid(reference: ModelReference, route: Route, served: Served) -> ModelReference:
@@ -133,7 +171,7 @@ def record_cell(route: Route, keep: Callable[[int, Request, Trace], str]) -> Cel
             for trace in runs.distinct:
                 check_trace(trace, request, route.session.weights.shape)
             if paths := [keep(index, request, trace) for trace in runs.distinct]:
-                said = state("recorded_only", model=route.cell.model, precision=route.cell.floor_precision)
+                said = state("recorded_only", model=route.cell.model, precision=route.cell.claim)
                 result = RequestResult(
                     request, (Finding("inconclusive", said, (said,)),), figures={"trace_files": paths}
                 )
@@ -149,6 +187,10 @@ def _provenance(reference: ModelReference) -> Provenance:
     provenance["revision"] = reference.weights.checkpoint.revision
     provenance["threads"] = torch.get_num_threads()
     provenance["devices"]["reference"] = device_name(cell.reference_device)
-    oracle = "fp64" if reference.oracle_dtype == torch.float64 else "fp32"
-    provenance["precision"] = {"reference": cell.precision, "floor": cell.floor_precision, "oracle": oracle}
+    provenance["precision"] = _precisions(reference)
     return provenance
+
+
+def _precisions(reference: ModelReference) -> dict[str, str]:
+    oracle = "fp64" if reference.oracle_dtype == torch.float64 else "fp32"
+    return {"reference": reference.cell.precision, "floor": reference.cell.floor_precision, "oracle": oracle}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from driftmatrix.errors import describe
 from driftmatrix.explain.diagnosis import Diagnosis
+from driftmatrix.records.types import Sharpness
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.verdict import Stage, Verdict, worst
@@ -30,6 +31,7 @@ class Finding:
     other_stages: tuple[Stage, ...] = ()
     cause: Diagnosis | None = None
     operator: str | None = None
+    sharpness: Sharpness | None = None
     measures: bool = False
     """It is the measurement of one run of live. If a rerun was measured too, the record describes the rerun."""
     explains: bool = False

@@ -1,6 +1,7 @@
 """Saves what a cell was asked to keep of live, in the run's folder."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,11 +21,15 @@ class Keeper:
     out: Path
     _written: defaultdict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
     _with_activations: set[int] = field(default_factory=set)
+    _indices: dict[Hashable, int] = field(default_factory=dict)
+    _kept: dict[int, dict[str, object]] = field(default_factory=dict)
 
     def case(self, case: Case) -> dict[str, object]:
         """Returns the fields of the request's record that name the files."""
-        index, request, live = case.requests.index(case.request), case.request, case.live
-        fields: dict[str, object] = {}
+        index, request, live = self._index(case), case.request, case.live
+        if index in self._kept:  # the cell is checked again, at another precision
+            return self._kept[index]
+        fields = self._kept[index] = {}
         if self.cell.keep_kv and live.produced:
             path = Path("kv", f"{self.cell_id}-{index}.safetensors")
             write_kv_file(self.out / path, live.produced.kv, request.ids, live.produced.logits, self.cell.model)
@@ -35,11 +40,19 @@ class Keeper:
 
     def inspected(self, case: Case, _inspection: Inspection) -> dict[str, object]:
         """A run that was made only to show its activations is kept too."""
-        index = case.requests.index(case.request)
-        if not (self.cell.keep_traces and case.live.activations) or index in self._with_activations:
+        index = self._index(case)
+        if not (self.cell.keep_traces and case.live.activations):
             return {}
-        self.trace(index, case.request, case.live)
+        if index not in self._with_activations:
+            self.trace(index, case.request, case.live)
         return {"trace_files": self._written[index]}
+
+    def _index(self, case: Case) -> int:
+        """The request's place in the cell. One that was added for more evidence comes after all others."""
+        if (key := (case.request.name, case.request.ids[:64])) not in self._indices:
+            own, taken = case.requests.index(case.request), self._indices.values()
+            self._indices[key] = max(taken) + 1 if own in taken else own
+        return self._indices[key]
 
     def trace(self, index: int, request: Request, trace: Trace) -> str:
         """A repeat that differs from the earlier ones gets a file of its own."""
@@ -47,7 +60,7 @@ class Keeper:
             raise RouteError("keep_traces needs token ids, and live gave text alone. Remove keep_traces.")
         repeat = f"-{len(self._written[index])}" if self._written[index] else ""
         path = Path("traces", f"{self.cell_id}-{index}{repeat}.safetensors")
-        write_trace_file(self.out / path, request, trace, self.cell.model, self.cell.floor_precision)
+        write_trace_file(self.out / path, request, trace, self.cell.model, self.cell.claim)
         self._written[index].append(path.as_posix())
         self._with_activations.update([index] * bool(trace.activations))
         return path.as_posix()

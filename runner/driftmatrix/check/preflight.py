@@ -64,7 +64,8 @@ def still_hold(records: Sequence[Record]) -> list[bool]:
     def holds(record: Record) -> bool:
         try:
             route = route_of(Cell.of(record["cell"]))
-            same = [list(one.ids) for one in route.requests()] == [one["prompt_ids"] for one in record["requests"]]
+            own, then = [list(one.ids) for one in route.requests()], [one["prompt_ids"] for one in record["requests"]]
+            same = own == (then[: len(own)] if route.cell.workload == "single" else then)  # more evidence comes last
             return same and not route.unread_in_prompts() and route.still_answers(record)
         except (InputError, RouteError):
             return False

@@ -41,7 +41,8 @@ def with_quantization(
     first = result.leader
     if first.verdict == "error":
         return result
-    leader = first.adding(note(_in_the_floor(reference)))
+    says_so = first.decision.reason is not None and first.decision.reason.kind == "off_the_grid"
+    leader = first.adding(note(_in_the_floor(reference, says_so)))
     if reference.cell.quant.source:
         leader = leader.adding(*_of_conversion(leader.decision, session, reference, runs))
     return replace(
@@ -64,10 +65,11 @@ def _of_conversion(
         yield Finding("drift", said[0], said, stage="conversion", cause=cause, operator=fault.module)
 
 
-def _in_the_floor(reference: ModelReference) -> Statement | None:
+def _in_the_floor(reference: ModelReference, is_off_the_grid: bool) -> Statement | None:
     claim, keys = reference.weights.claim, quantized(reference)
     wide = [f"quant.{key}={keys[key]}" for key in ("weights", "kv", "activations") if key in keys]
-    return state("note.quantized", keys=wide[claim.settled :], settled=claim.settled and wide[0]) if claim else None
+    settled = claim.settled and not is_off_the_grid and wide[0]
+    return state("note.quantized", keys=wide[claim.settled :], settled=settled) if claim else None
 
 
 def _against_source(

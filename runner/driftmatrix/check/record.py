@@ -8,6 +8,7 @@ from driftmatrix.check.cell import check_cell, record_cell
 from driftmatrix.check.figures import no_figures
 from driftmatrix.check.keeper import Keeper
 from driftmatrix.check.result import CellResult, RequestResult, urgency
+from driftmatrix.cleared import Cleared
 from driftmatrix.errors import describe
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.models.tokenizer import Tokenizer
@@ -32,9 +33,19 @@ def run_cell(planned: PlannedCell, session: Session) -> Record:
             if cell.keep_traces == "only"
             else check_cell(route, watch=keeper.case, inspected=keeper.inspected)
         )
+        _remember(result, cell, session.cleared)
         return to_record(planned, result, session.tokenizer, time.perf_counter() - started)
     except Exception as error:
         return error_record(planned, describe(error), time.perf_counter() - started)
+
+
+def _remember(result: CellResult, cell: Cell, cleared: Cleared) -> None:
+    """Spares later cells the checks that found nothing here."""
+    for one in result.requests:
+        if "front_end" in one.answers and one.answers["front_end"].verdict not in ("drift", "error") and result.passes:
+            cleared.add_tokenizer(cell)
+        if one.figures.get("modules") and result.passes:
+            cleared.add_modules(cell, len(one.request.ids) + one.request.output)
 
 
 def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, seconds: float) -> Record:
@@ -59,6 +70,9 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "other_stages": list(result.explained.decision.other_stages),
         "cause": result.cause,
         "operator": result.operator,
+        "judged": result.judged,
+        "sharpness": result.sharpness,
+        "edges": list(result.edges),
         "requests_read": result.read,
         "requests": [_request(one, tokenizer) for one in requests],
         "probes": [

@@ -10,13 +10,14 @@ from driftmatrix.check.findings import Decision, Finding, decide
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.ratio import Ratio, excess
-from driftmatrix.records.types import Provenance
+from driftmatrix.records.types import EdgeRecord, Judged, Provenance, Sharpness
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request
 from driftmatrix.verdict import VERDICTS, Evidence, Verdict
 
 _DETAIL = ("oracle_picks", "unsettled", "from_shape", "note.rounding", "note.one_request")
 _ONCE_NAMED = ("replay", "note.modules", "fault.prefill_shape", "fault.handover", "fault.decode", "fault.head")
+_OF_A_PASS = ("note.modules", "note.sharpness")
 Severity = tuple[int, bool, float]
 """A sort key that is larger for a worse request."""
 
@@ -72,6 +73,25 @@ class CellResult:
     """How many requests were judged. Of a large log, `requests` has only the worst."""
     worst_first: bool = False
     """Whether `requests` are already sorted with the worst first."""
+    edges: tuple[EdgeRecord, ...] = ()
+    judged: Judged | None = None
+
+    @property
+    def passes(self) -> bool:
+        return self.leader.verdict in ("noise", "exact")
+
+    @property
+    def names_a_cause(self) -> bool:
+        return self.cause not in (None, "unexplained")
+
+    @property
+    def has_no_floor(self) -> bool:
+        return any(one.decision.reason and one.decision.reason.kind == "no_floor" for one in self.requests)
+
+    @property
+    def sharpness(self) -> Sharpness | None:
+        found = (finding.sharpness for one in self.requests for finding in one.findings if self.passes)
+        return next(filter(None, found), None)
 
     @cached_property
     def leader(self) -> RequestResult:
@@ -108,7 +128,9 @@ class CellResult:
         named = [state("of_request", name=one.request.name, said=note) for one, note in others.values()]
         notable = self.worst_first or leader.first_difference is not None or leader.verdict in ("drift", "inconclusive")
         whose = [state("in_request", name=leader.request.name)] * (notable and self.read > 1)
-        return [*whose, *leader.decision.said, *self._beside_the_table(), *leader.decision.notes, *named, *self.notes]
+        notes = [*leader.decision.notes, *named, *self.notes]
+        notes += [state("note.sharpness", **self.sharpness)] if self.sharpness else []
+        return [*whose, *leader.decision.said, *self._beside_the_table(), *notes]
 
     def _beside_the_table(self) -> Iterator[Statement]:
         """Says which requests the table's figures come from, where they are not the leader's.
@@ -136,7 +158,7 @@ class CellResult:
     def brief(self) -> list[Statement]:
         """`said` without what a terminal can leave to the table and to the page."""
         leader = self.leader
-        omitted = {*_DETAIL, *_ONCE_NAMED * (self.cause not in (None, "unexplained"))}
+        omitted = {*_DETAIL, *_ONCE_NAMED * self.names_a_cause, *_OF_A_PASS * self.passes}
         omitted |= {"differs", "earliest"} if leader.verdict == "drift" else set()
         if leader.decision.operator or (leader.decision.cause and leader.decision.cause.name != "unexplained"):
             omitted |= {"beyond", "largest"}  # the cause or the module says where, and the table has the size

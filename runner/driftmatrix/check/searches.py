@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from driftmatrix.check.findings import Finding, failure, note
 from driftmatrix.check.result import RequestResult, urgency
@@ -10,6 +9,7 @@ from driftmatrix.errors import InputError, RouteError, describe
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.diagnosis import Diagnosis, diagnose_output
 from driftmatrix.explain.operators import Inspection, inspect, report
+from driftmatrix.explain.sharpness import sharpness
 from driftmatrix.explain.undeclared import undeclared
 from driftmatrix.models.sites import NoLayoutError
 from driftmatrix.routes.abilities import Observes
@@ -23,7 +23,8 @@ Judged = Callable[[Request, Trace], Case]
 Inspected = Callable[[Case, Inspection], dict[str, object] | None]
 """Called with the run whose modules were judged. It may return more fields for the request's record."""
 
-_OUTSIDE_THE_MODEL = ("sampling", "prompt_ids")
+_IN_NO_MODULE = ("sampling", "prompt_ids", "weight_quantized")
+"""Causes that, once they are named without activations, lie outside the model or in all of its matrices."""
 _ONLY_STORED: tuple[str, ...] = (
     "missing_slots",
     "dtype_bits",
@@ -37,6 +38,8 @@ _ONLY_STORED += ("state_zero", "state_stale", "state_shift", "state_foreign", "s
 _MAYBE_STORED = ("scale", "head_order", "rope_pairing")
 _MOST_BYTES = 2**32
 """Unless `activations=true`, live is not asked for activations that would take more bytes than this in FP32."""
+_MOST_TOKENS = 256
+"""Of a longer prompt that passes, only so many tokens are run again for their activations."""
 
 
 def with_searches(
@@ -62,16 +65,19 @@ def with_searches(
         may_show = case.cell.activations is not False and bool(case.live.activations or case.route.offers(Observes))
         result = result.adding(from_output(not (may_show or case.judgement.slots)))
         try:
-            observed, observing = _with_activations(result, case, partial(judged, worst.request))
+            observed, observing = _with_activations(result, case, judged)
             result = result.adding(observing)
             for finding in _from_modules(result, case, observed, inspected):
                 result = result.adding(finding)
         except NoLayoutError as why:
             observed, result = None, result.adding(note(state("note.no_layout", why=str(why))))
-        if may_show and observed and not (observed.live.activations or case.judgement.slots):
-            result = result.adding(from_output(True) if case.judgement.verdict == "drift" else None)
-        if case.judgement.verdict == "drift" and (cause := result.decision.cause):
-            result = result.adding(note(undeclared(case, cause.name, cause.parameters.get("grid"))))
+        has_failed = case.judgement.verdict in ("drift", "inconclusive") and result.verdict != "noise"
+        if may_show and observed and not case.judgement.slots and has_failed:
+            result = result.adding(from_output(True))
+        if cause := result.decision.cause:
+            result = result.adding(note(undeclared(case, cause)))
+        if result.verdict in ("noise", "exact"):
+            result = result.adding(Finding(sharpness=sharpness(case)))
         if (passed_over := sum(one is not worst for one in shown)) and case.cell.activations is not False:
             result = result.adding(note(state("note.one_request", count=passed_over)))
     except InputError as error:  # a bad `activation.map`
@@ -118,22 +124,30 @@ def _from_modules(result: RequestResult, first: Case, case: Case, inspected: Ins
     result.figures.update(inspected(case, inspection) or {})
 
 
-def _with_activations(result: RequestResult, case: Case, judged: Callable[[Trace], Case]) -> tuple[Case, Finding]:
+def _with_activations(result: RequestResult, case: Case, judged: Judged) -> tuple[Case, Finding]:
     """The run whose modules are to be judged, which is a rerun unless this one shows activations; and what came of
     asking for them."""
     asked, cause = case.cell.activations, result.decision.cause_name
-    if asked is False or cause in _OUTSIDE_THE_MODEL or case.recomputes:
+    if asked is False or cause in _IN_NO_MODULE or case.recomputes:
         unread = state("note.unread", names=[*case.live.unread, "activations"]) if case.live.activations else None
         return replace(case, live=replace(case.live, activations={})), note(unread)
-    if case.live.activations or (asked == "auto" and (result.verdict != "drift" or cause in _ONLY_STORED)):
+    request, passes = case.request, asked == "auto" and result.verdict == "noise"
+    is_cleared = passes and case.route.session.cleared.has_modules(case.cell, len(request.ids) + request.output)
+    if (
+        case.live.activations
+        or is_cleared
+        or (asked == "auto" and (result.verdict == "exact" or cause in _ONLY_STORED))
+    ):
         return case, note()
     if not (route := case.route.offers(Observes)):
         return case, note(state("note.no_activations", route=case.route.label) if asked is True else None)
-    size = 4 * (len(case.request.ids) + case.request.output) * sum(site.width for site in case.layout.sites)
+    if passes and len(request.ids) > _MOST_TOKENS:
+        request = replace(request, ids=request.ids[:_MOST_TOKENS], messages=None)
+    size = 4 * (len(request.ids) + request.output) * sum(site.width for site in case.layout.sites)
     if asked == "auto" and size > _MOST_BYTES:
         return case, note(state("note.many_activations", gib=size / 2**30))
     try:
-        again = judged(route.observed(case.request))
+        again = judged(request, route.observed(request))
     except RouteError as error:  # hooks may not suit an engine, and its cache can still be searched
         return case, note(state("note.not_observed", error=scrubbed(str(error))))
     finding = note(None if again.live.activations else state("note.none_recorded"))
@@ -172,4 +186,5 @@ def _settled(inspection: Inspection) -> tuple[str, ...]:
     return (
         *["no_output", "few_positions"] * (as_claimed and all_matched),
         *["maybe_router", "near_bound"] * (followed and with_logits),
+        *["off_the_grid"] * (as_claimed and all_matched and len(readings.by_site) > 4 * layout.layers),
     )

@@ -36,6 +36,12 @@ class Kept:
     """The requests that were not kept, counted by their verdict, the kind of its reason, and whether they sampled."""
     failed: tuple[RequestResult, ...] = ()
     """The first request that could not be judged, if any. Later ones are counted in `others`."""
+    longest: int = 0
+    """The most tokens that live read for any one request."""
+
+    @property
+    def read(self) -> int:
+        return len(self.runs) + len(self.failed) + self.others.total()
 
     def counts(self, kept: list[Verdict], pool: Pool) -> Statement:
         """`kept` has the final verdicts of the requests that were kept."""
@@ -58,13 +64,13 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
     """The requests to explain and list: all that were sent, or a recording's worst. The rest are added to `pool`."""
     first = list(islice(served.runs(), KEPT + 1 if served.is_recording else None))
     if not served.is_recording or len(first) <= KEPT:
-        return Kept(dict(first))
-    reference = replace(reference.for_tokens(LARGE), reuse=Reuse(_REUSED))
+        return Kept(dict(first), longest=max((_read(*one) for one in first), default=0))
+    lengths = [_read(*one) for one in served.runs()]
+    reference = replace(reference.for_tokens(LARGE), reuse=Reuse(_REUSED), requests=(total := len(lengths)))
     worst: list[tuple[Severity, int, Request, Runs, Judgement, bool]] = []
     others: Counter[tuple[Verdict, str, bool]] = Counter()
     parting: tuple[Request, Runs] | None = None
     failed: list[RequestResult] = []
-    total = sum(1 for _ in served.runs())
     entries = tqdm(served.runs(), str(reference.cell.file), total, unit="request", mininterval=2, file=sys.stderr)
     for number, (request, runs) in enumerate(looking_ahead(reference, entries)):
         try:
@@ -83,7 +89,13 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
                 others[judgement.verdict, judgement.reason.kind, bool(request.sampler)] += 1
                 pool.add(judgement)
     kept = [(request, runs) for _, _, request, runs, *_ in sorted(worst, reverse=True)]
-    return Kept(dict([*kept, *filter(None, [parting])]), others, tuple(failed))
+    return Kept(dict([*kept, *filter(None, [parting])]), others, tuple(failed), max(lengths))
+
+
+def _read(request: Request, runs: Runs) -> int:
+    """The last token is never fed."""
+    outputs = (request.output if trace.tokens is None else len(trace.tokens) for trace in runs.distinct)
+    return max((len(request.ids) + output - 1 for output in outputs), default=0)
 
 
 def _parts(trace: Trace, judgement: Judgement) -> bool:

@@ -29,13 +29,15 @@ class Effort(IntEnum):
     """The output of any request that drifts."""
     SLIGHT = 1
     """The output of a cell's worst request, for the faults that can stay under the bounds."""
-    DRIFT = 2
-    """The same if it drifts, or the cache of any request that does."""
-    GROSS = 3
+    FINE = 2
+    """The same where live may compute more finely than it is judged, so that still smaller faults can show."""
+    DRIFT = 3
+    """The same if it is over a bound, or the cache of any request that does."""
+    GROSS = 4
     """An output that is far off, or a module that the cache convicts."""
-    ACTIVATIONS = 4
+    ACTIVATIONS = 5
     """A module that activations convict."""
-    ONE_SUSPECT = 5
+    ONE_SUSPECT = 6
     """The same, where only one suspect has weights."""
 
 
@@ -53,7 +55,7 @@ class Place:
         return self.paths[0]
 
     def edited(self, cause: str, found: Statement, edit: Edit) -> Hypothesis:
-        return Hypothesis(cause, found, Change(edit, self.paths), self.name)
+        return Hypothesis(cause, found, Change(edit, self.paths), self.name or None)
 
 
 def place_of(case: Case, *paths: str) -> Place:
@@ -137,7 +139,11 @@ class Clues:
 
         if not self.evidence.accepts(change(setting.starts[0])):
             return
-        setting = replace(setting, starts=setting.starts[:1]) if self.effort == Effort.SLIGHT else setting
+        setting = (
+            replace(setting, starts=setting.starts[: 1 if setting.own else 2])
+            if self.effort < Effort.DRIFT
+            else setting
+        )
         best = fitted(residual, setting, float(self.evidence.error.norm()))
         if best and differs(best, setting.own or 0, setting.least_change):
             # In FP32 the fit also absorbs the bias of an engine's sums, so a round number next to it is tried first.

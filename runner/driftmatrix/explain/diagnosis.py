@@ -20,17 +20,21 @@ from driftmatrix.explain.evidence.cache import Span, wrong_span
 from driftmatrix.explain.evidence.other_floor import with_other_floor
 from driftmatrix.explain.evidence.output import Output, Projection
 from driftmatrix.explain.evidence.states import starts_in_a_state, wrong_states
-from driftmatrix.explain.hypothesis import Evidence, Fit, equally_best
+from driftmatrix.explain.hypothesis import Evidence, Fit, equally_best, resembles
 from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, PROJECTION
 from driftmatrix.judge.choices import OFF
-from driftmatrix.judge.judgement import has_heads, prompt_change
+from driftmatrix.judge.fineness import head_grid
+from driftmatrix.judge.judgement import prompt_change
 from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.models.change import Change
 from driftmatrix.models.sites import NoLayoutError
+from driftmatrix.routes.abilities import Replays
 from driftmatrix.statement import Statement, state
 
 _WITNESSES = 2
 """Other requests on which a fault under the bounds must show too."""
+_MANY = 128
+"""In so many values, no change resembles live's error by chance."""
 _GROSS = 0.15
 """From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
 
@@ -68,6 +72,10 @@ def of_choices(model_is_right: bool) -> Diagnosis:
     if model_is_right:
         return Diagnosis("sampling", state("sampling.declared"))
     return Diagnosis("unexplained", state("choices.unnamed"))
+
+
+def unexplained_output() -> Diagnosis:
+    return Diagnosis("unexplained", state("unexplained", where=None, cache=False, temperature=None, failure=None))
 
 
 def diagnose(case: Case) -> Diagnosis | None:
@@ -170,11 +178,12 @@ def _first_sign(case: Case, span: Span | None, failure: str | None) -> Statement
 
 def diagnose_output(case: Case, others: Iterable[Case], blames_modules: bool, failures: list[str]) -> Diagnosis | None:
     """The longer search of a cell's worst request, in its logits or logprobs. `others` are its other requests."""
-    if not _output_may_tell(case):
+    if not output_may_tell(case):
         return None
-    drifts, evidence = case.judgement.verdict == "drift", Projection(case)
-    effort = Effort.SLIGHT if not drifts else Effort.GROSS if evidence.share > _GROSS else Effort.DRIFT
-    clues = Clues(case, evidence, effort, _places(case) if drifts and blames_modules else (), failures=failures)
+    evidence = Projection(case)
+    effort = _effort(case, evidence)
+    places = _places(case) if effort > Effort.SLIGHT and blames_modules else ()
+    clues = Clues(case, evidence, effort, places, failures=failures)
     fits: list[Fit] = []
     with case.reference.weights.staying_wide():
         for found in search(clues, _having(lambda cause: cause.effort > Effort.EVERY_REQUEST), every=True):
@@ -182,21 +191,36 @@ def diagnose_output(case: Case, others: Iterable[Case], blames_modules: bool, fa
             if any(fit.fall > PROJECTION.decisive for fit in fits):
                 break
     best = equally_best(fits, lambda fit: 1 / fit.fall)
-    if not best or not (change := best[0].hypothesis.change) or not (drifts or _shows_again(change, case, others)):
+    if not best or not (change := best[0].hypothesis.change) or not _holds(change, best[0].fall, evidence, others):
         return None
     only = change.decoder_only and evidence.spares_the_prefill(change)
     return _named(best, in_output=only, decoder_only=only, fall=best[0].fall)
 
 
-def _output_may_tell(case: Case) -> bool:
+def output_may_tell(case: Case) -> bool:
+    """Whether a cell's worst request gets the search in its logits or logprobs."""
     steps, verdict = case.judgement.steps, case.judgement.verdict
-    cache_tells = has_heads(case.live.decoded_kv) or (case.judgement.slots and (verdict != "drift" or wrong_span(case)))
-    if cache_tells or steps is None or not case.judgement.by_size:
+    if steps is None or not case.judgement.by_size or case.route.offers(Replays) is not None:
         return False
-    if verdict == "drift":
-        return not all(ratio.within for ratio in steps.ratios())
-    least = PROJECTION.streamed_from_ratio if case.reference.cannot_decode else PROJECTION.from_ratio
-    return len(steps.index) >= ENOUGH and steps.ratios()[0].ratio > least
+    if verdict == "drift":  # which a cache that is wrong explains better
+        return not (wrong_span(case) or all(ratio.within for ratio in steps.ratios()))
+    has_enough = len(steps.index) >= ENOUGH or (len(steps.index) > 1 and len(Projection(case).error) >= ENOUGH)
+    return has_enough and (_may_be_finer(case) or steps.ratios()[0].ratio > PROJECTION.from_ratio)
+
+
+def _may_be_finer(case: Case) -> bool:
+    """Whether nothing shows that live rounds as coarsely as the floor does."""
+    cell, oracle = case.cell, case.yardstick.oracle.logits
+    assert oracle is not None
+    return cell.finds_precision and cell.precision != "fp32" and head_grid(case.live, oracle) != cell.precision
+
+
+def _effort(case: Case, evidence: Projection) -> Effort:
+    assert case.judgement.steps
+    if case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios):
+        return Effort.GROSS if evidence.share > _GROSS else Effort.DRIFT
+    stands_out = case.judgement.steps.ratios()[0].ratio > PROJECTION.fall
+    return Effort.FINE if stands_out or _may_be_finer(case) else Effort.SLIGHT
 
 
 def _places(case: Case) -> Sequence[Place]:
@@ -211,14 +235,31 @@ def _is_clear(fit: Fit) -> bool:
     return not fit.hypothesis.module or fit.fall > PROJECTION.decisive or is_at_the_floor
 
 
-def _shows_again(change: Change, case: Case, others: Iterable[Case]) -> bool:
+def fall_under_the_bounds(evidence: Projection, has_witnesses: bool) -> float:
+    """The factor by which a fault must cut an error that is no drift by its size. In few values, chance can do much."""
+    case = evidence.case
+    assert case.judgement.steps
+    if case.reference.shape.chooses and not has_witnesses:
+        return math.inf
+    is_thin = len(case.judgement.steps.index) < ENOUGH or not (has_witnesses or len(evidence.error) >= _MANY)
+    return PROJECTION.decisive if is_thin else PROJECTION.fall
+
+
+def _holds(change: Change, fall: float, evidence: Projection, others: Iterable[Case]) -> bool:
     """The request was chosen as the worst, and the fault fitted to it, so others are the fairer test.
 
     With experts they are the only one: any small change may make the oracle's router flip as live's did.
     """
+    judgement, is_decisive = evidence.case.judgement, fall > PROJECTION.decisive
+    if judgement.verdict == "drift" and (is_decisive or not change.rounds):
+        return True
     usable = (Projection(other) for other in others if other.judgement.steps and other.judgement.by_size)
     witnesses = list(islice(usable, _WITNESSES))
+    if judgement.verdict == "drift":
+        return resembles(change, *witnesses) if witnesses else len(evidence.error) >= _MANY
+    if fall < fall_under_the_bounds(evidence, bool(witnesses)):
+        return False
     if not witnesses:
-        return not case.reference.shape.chooses
+        return True
     before = sum(float(one.error.square().sum()) for one in witnesses)
     return sum(float(one.residual(change).square().sum()) for one in witnesses) * PROJECTION.again**2 <= before

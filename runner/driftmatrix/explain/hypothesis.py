@@ -7,10 +7,13 @@ within the bounds of rounding. It knows nothing of what live showed: that is the
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.change import Change
 from driftmatrix.statement import Statement
 
@@ -80,6 +83,19 @@ class Fit:
 
 def fall_of(change: Change, evidence: Evidence) -> float:
     return float(evidence.error.norm() / evidence.residual(change).norm().clamp(min=1e-30))
+
+
+def resemblance(change: Change, *evidence: Evidence) -> float:
+    """The cosine between live's error and the change's effect."""
+    error = torch.cat([one.error for one in evidence])
+    effect = error - torch.cat([one.residual(change) for one in evidence])
+    return float(effect @ error / (effect.norm() * error.norm()).clamp(min=1e-300))
+
+
+def resembles(change: Change, *evidence: Evidence) -> bool:
+    """Whether live's error has the direction and the size of the change's effect, though it may not fall with it."""
+    sizes = [float((one.error - one.residual(change)).norm() / one.error.norm()) for one in evidence]
+    return 1 / 2 < median(sizes) < 2 and resemblance(change, *evidence) >= PROJECTION.resemblance
 
 
 def confirm(hypothesis: Hypothesis, evidence: Evidence) -> Fit | None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from driftmatrix.explain.case import Case
+from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.judge.judgement import judge
 from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.plan.names import Rounding
@@ -16,11 +17,13 @@ _LEAST = 0.4
 """An error under this share of a quantization's floor is too small to come from that quantization."""
 
 
-def undeclared(case: Case, cause: str, grid: str | None) -> Statement | None:
-    """`grid` is the one that the cause found. A key is offered only if it would let this request pass."""
-    key = {"kv_quantized": "kv", "weight_quantized": "weights"}.get(cause)
+def undeclared(case: Case, cause: Diagnosis) -> Statement | None:
+    """Unless the cause was confirmed for the whole model, a key is offered only if it would let this request pass."""
+    key, grid = {"kv_quantized": "kv", "weight_quantized": "weights"}.get(cause.name), cause.parameters.get("grid")
     if not key or getattr(case.reference.weights.claim, key) or not case.judgement.by_size:
         return None
+    if declared := cause.parameters.get("declared"):
+        return state("note.undeclared", key=f"quant.{key}={declared}")
     named = [value for value in _VALUES[key] if grid and grid.lower().replace(" ", "_") in value]
     fits = _fitting(case, key, named) or _fitting(case, key, [one for one in _VALUES[key] if one not in named])
     nearest = min(fits, key=lambda value: abs(math.log(fits[value])), default=None)

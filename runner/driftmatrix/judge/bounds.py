@@ -21,12 +21,18 @@ BOUNDS: dict[BoundName, float] = {
 }
 
 
+def allowance_for(requests: int) -> float:
+    """The factor on the bounds for each of so many requests, since the worst of more draws is worse.
+
+    The bounds hold for about 300 requests. docs/verdict.md has how the largest ratios grow in a healthy log.
+    """
+    return float(max(1, requests / 300) ** 0.125)
+
+
 class _Projection(NamedTuple):
     from_ratio: float = 0.25
-    """Under the bounds, faults are tried only where the error of the logits is over this many times the floor."""
-    streamed_from_ratio: float = 1.2
-    """The same for a large streamed model, which each try reads again. An engine that rounds as the reference does has
-    about 1, and is spared that cost."""
+    """Under the bounds of a stated precision, faults are tried only where the error of the logits is over this many
+    times the floor."""
     fall: float = 1.5
     """The factor by which a fault must cut live's error. The most in 48 healthy requests of `benchmarks/projection.py`
     was 0.83."""
@@ -34,9 +40,24 @@ class _Projection(NamedTuple):
     """The factor by which the fault must cut the error of the cell's other requests, to which it was not fitted."""
     decisive: float = 4.0
     """A fault that cuts it this far ends the search."""
+    resemblance: float = 0.55
+    """The least cosine between a drift and the change that a grid makes, where live cannot meet the grid exactly. On
+    tiny models in BF16 an FP8 cache had 0.68 to 0.89 with its own grid, and no other fault had over 0.44 with any."""
 
 
 PROJECTION = _Projection()
+
+
+class _Fineness(NamedTuple):
+    """Errors as a share of the BF16 reference's. FP16 has an eighth of that, and FP32 about 0.0001."""
+
+    fp16: float = 0.2
+    fp32: float = 0.005
+    least_floor: float = 1e-3
+    """Nats. Logprobs in which BF16 itself is no further off say nothing about a precision."""
+
+
+FINENESS = _Fineness()
 
 ENOUGH = 16
 """This many positions with logits are always enough for a verdict.

@@ -44,6 +44,8 @@ class Yardstick:
     """The part of live's logits or logprobs that is measured, if it is not the fullest."""
     processing: Processing | None = None
     """After which of the sampler's settings live took its logprobs; None if they are raw."""
+    allowance: float = 1.0
+    """The factor on the bounds for a request that is one of very many."""
 
     @property
     def judge(self) -> Judge:
@@ -214,8 +216,9 @@ def _with_choices(measured: Judgement, tokens: tuple[int, ...], sampler: Sampler
 def weighed(judgement: Judgement) -> Judgement:
     """`judgement` with the verdict that its ratios give."""
     assert judgement.yardstick
-    verdict, reason = judgement.yardstick.judge.weigh(judgement.ratios, judgement.steps, judgement.slots)
-    return _under_ceiling(replace(judgement, verdict=verdict, reason=reason, by_size=True))
+    ratios = [replace(ratio, allowance=judgement.yardstick.allowance) for ratio in judgement.ratios]
+    verdict, reason = judgement.yardstick.judge.weigh(ratios, judgement.steps, judgement.slots)
+    return _under_ceiling(replace(judgement, verdict=verdict, reason=reason, ratios=ratios, by_size=True))
 
 
 def _under_ceiling(judgement: Judgement) -> Judgement:

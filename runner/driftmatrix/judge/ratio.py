@@ -22,10 +22,12 @@ class Ratio:
     where: Statement
     unrouted: bool = False
     """The error lies where no flip of a router could have caused it."""
+    allowance: float = 1.0
+    """The factor on its bound for a request that is one of very many."""
 
     @property
     def bound(self) -> float:
-        return BOUNDS[self.name]
+        return BOUNDS[self.name] * self.allowance
 
     @property
     def beyond(self) -> bool:

@@ -30,6 +30,10 @@ class Change:
     decoder_only: bool = False
     """The prefill is computed as it should be."""
 
+    rounds: bool = False
+    """It rounds to a coarse grid. Live's own rounding moves some values to the next level, so live may only resemble
+    the model with this change."""
+
     # To its input.
     ids: tuple[int, ...] | None = None
     """The tokens that are run in place of the true ones."""

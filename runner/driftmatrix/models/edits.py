@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from driftmatrix.models.attention import around_attention
 from driftmatrix.models.change import Edit
 from driftmatrix.models.model import Model
+from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.models.traits import weight_of
 
 Angles = Callable[[Tensor], Tensor]
@@ -64,6 +65,31 @@ def with_parameter(make: Callable[[Model, str], Tensor], name: str = "weight") -
 def with_weight(make: Callable[[Tensor], Tensor]) -> Edit:
     """`make` gives the new weight from the module's own, in FP32."""
     return with_parameter(lambda model, path: make(weight_of(model, path).float()))
+
+
+def with_grid(grid: WeightGrid, plain: Model) -> Edit:
+    """For the model as a whole. `plain` is the same model as it is stored, which tells the weights to round."""
+    paths = {part: path for path, part in plain.module.named_modules()}
+
+    def of_weight(part: nn.Module, name: str, transposed: bool) -> Edit:
+        def rounded(model: Model, path: str) -> Tensor:
+            stored = grid.of_stored(transposed, getattr(model.module.get_submodule(path), name))
+            return stored.T if isinstance(part, Conv1D) else stored
+
+        if isinstance(part, nn.Embedding):  # only the rows that are looked up
+            return with_output(lambda _model, _path, _given, rows: grid.rounded(rows))
+        return with_parameter(rounded, name)
+
+    edits = [(paths[found[0]], of_weight(*found)) for found in grid.weights_in(plain.module)]
+
+    @contextmanager
+    def edit(model: Model, _path: str) -> Iterator[None]:
+        with ExitStack() as undo:
+            for path, one in edits:
+                undo.enter_context(one(model, path))
+            yield
+
+    return edit
 
 
 def with_setting(find: Callable[[Model, str], tuple[Any, str]], value: Any) -> Edit:
@@ -132,7 +158,7 @@ def with_attention(
     factor: float = 1.0, cap: float | None = None, kv_head: Callable[[Tensor, int], Tensor] | None = None
 ) -> Edit:
     """`factor` multiplies the scale. `cap` replaces the soft cap, and 0 removes it. `kv_head` maps the query heads,
-    given the number of KV heads."""
+    given the number of KV heads. The empty path stands for every attention."""
 
     def edit(model: Model, path: str) -> AbstractContextManager[Any]:
         edited = model.module.get_submodule(path)
@@ -140,7 +166,7 @@ def with_attention(
         def attend(
             own: Any, part: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **named: Any
         ) -> Any:
-            if part is not edited:
+            if path and part is not edited:
                 return own(part, query, key, value, *args, **named)
             named["scaling"] = factor * (named.get("scaling") or query.shape[-1] ** -0.5)
             if cap is None and kv_head is None:

@@ -1,4 +1,4 @@
-"""What a loaded model is made of: its kinds of module, its RoPE, its norms and its window."""
+"""What a loaded model is made of: its kinds of module, its RoPE and its norms."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -68,8 +68,3 @@ def epsilons_of(model: Model) -> dict[str, float]:
     own = {part for part in decoder.modules() if "Norm" in type(part).__name__}
     parts = model.module.named_modules()
     return {path: getattr(part, name) for path, part in parts if part in own and (name := epsilon_name(part))}
-
-
-def window_of(model: Model) -> int | None:
-    window = getattr(model.config, "sliding_window", None)
-    return window if isinstance(window, int) and window > 0 else None

@@ -1,14 +1,15 @@
 """Points become typed, checked cells."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from driftmatrix.checkpoint.locate import locate
+from driftmatrix.checkpoint.locate import Checkpoint, locate
 from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell, foreign_keys, hidden_keys, route_of
 from driftmatrix.plan.checks import check_cell, check_values
+from driftmatrix.plan.edges import at_edge, crossings, edges_within, room_in
 from driftmatrix.plan.expand import MAX_CELLS, boundary_lengths, expand, too_many
 from driftmatrix.plan.keys import GROUPS, RUN_KEYS, Settings, show
 from driftmatrix.plan.matrix import Axes, Matrix, Point
@@ -18,6 +19,7 @@ from driftmatrix.secret import sealed
 
 Compose = Callable[[tuple[tuple[str, Any], ...]], Mapping[str, Any]]
 """Takes the choices of config groups, and returns a value for every key."""
+Find = Callable[[str, str | None], Checkpoint]
 
 
 @dataclass(frozen=True)
@@ -36,22 +38,35 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
     seal = lru_cache(None, typed=True)(sealed)
     cells: dict[Cell, None] = {}
     run: dict[str, Any] = {}
+    lives: dict[Hashable, tuple[Point, list[Cell]]] = {}
+
+    def added(values: Point) -> Cell:
+        cell = Cell.of(values | {key: seal(key, values[key]) for key in sorted(filter(goes_to_live, values))})
+        check_values(values)
+        check_cell(cell, find(cell.model, cell.model_revision))
+        cells[cell] = None
+        if len(cells) > MAX_CELLS:
+            raise too_many(f"over {MAX_CELLS:,}")
+        return cell
+
     asks_for_traffic = False
     for point, excludable in expand(matrix, shell | files):
         defaults = compose(tuple((group, point[group]) for group in GROUPS if group in point))
         given = {**defaults, **{key: value for key, value in point.items() if key not in GROUPS}}
         run = {key: given[key] for key in RUN_KEYS}
-        for values in _resolved(given, count_prompts):
+        for values in _resolved(given, count_prompts, find):
             if excludable and any(_matches(rule, point, values) for rule in matrix.exclude):
                 continue
             _check_unused(values, shell, compose(()))
-            cell = Cell.of(values | {key: seal(key, values[key]) for key in sorted(filter(goes_to_live, values))})
-            check_values(values)
-            check_cell(cell, find(cell.model, cell.model_revision))
-            cells[cell] = None
+            cell = added(values)
             asks_for_traffic |= values["workload"] != "single"
-            if len(cells) > MAX_CELLS:
-                raise too_many(f"over {MAX_CELLS:,}")
+            if run["edges"] and cell.applies("workload") and cell.prompts in TEXT_SETS and "input" not in shell:
+                live = (cell.model, cell.model_revision, cell.server, cell.engine, cell.value("precision"), cell.quant)
+                lives.setdefault(live, (given, []))[1].append(cell)
+    for given, planned in lives.values():
+        for crossing in crossings(given, planned, find(planned[0].model, planned[0].model_revision)):
+            for values in _resolved(crossing, count_prompts, find):
+                added(values)
     if not cells:
         raise InputError(f"matrix {matrix.name}: exclude removes every cell. Narrow the rule, or add values.")
     if asks_for_traffic and all(cell.workload == "single" for cell in cells):
@@ -62,9 +77,11 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
     return Plan(matrix.name, tuple(cells), Settings(**run))
 
 
-def _resolved(given: Point, count_prompts: Callable[[str], int]) -> Iterator[Point]:
+def _resolved(given: Point, count_prompts: Callable[[str], int], find: Find) -> Iterator[Point]:
     """`given` with the defaults that follow other keys filled in; several, if it asks for boundaries."""
     values = dict(given)
+    if values["precision"] in (None, "auto"):
+        values["precision"] = "bf16" if route_of(values) == "paged" else "auto"
     for key, leader in (
         ("prefill.device", "device"),
         ("reference.device", "device"),
@@ -76,18 +93,32 @@ def _resolved(given: Point, count_prompts: Callable[[str], int]) -> Iterator[Poi
         values["prompts"] = values["prompts"].lower()
     available = count_prompts(values["prompts"])
     values["requests"] = values["requests"] or min(available, max(3, values["batch"], values["concurrency"]))
-    lengths = [values["input"]]
     if values["input"] == "auto":
-        lengths = [128 if values["prompts"] in TEXT_SETS else None]
-    elif values["input"] == "boundaries":
-        longest = values["context"] and max(1, values["context"] - values["output"])
-        lengths = list(boundary_lengths(values["width"], values["block_size"], longest))
-    for length in lengths:
-        room = length and length + max(values["output"], len(values["probe.prefix"] or ()) + 1)
-        if room and values["workload"] in ("turns", "branch"):
-            room += (TURNS - 1) * (values["output"] + TURN_TOKENS)
-        fitting = room and -(-room // values["block_size"]) * values["block_size"]
-        yield values | {"input": length, "context": values["context"] or fitting}
+        values["input"] = 128 if values["prompts"] in TEXT_SETS else None
+    for one in _at_boundaries(values, find) if values["input"] == "boundaries" else [values]:
+        room = one["input"] and one["input"] + _after_prompt(one)
+        fitting = room and -(-room // one["block_size"]) * one["block_size"]
+        yield one | {"context": one["context"] or fitting}
+
+
+def _after_prompt(values: Point) -> int:
+    """How many tokens a lane must hold besides the prompt."""
+    turns = (TURNS - 1) * (values["output"] + TURN_TOKENS) * (values["workload"] in ("turns", "branch"))
+    return int(max(values["output"], len(values["probe.prefix"] or ()) + 1) + turns)
+
+
+def _at_boundaries(values: Point, find: Find) -> Iterator[Point]:
+    longest = values["context"] and max(1, values["context"] - values["output"])
+    lengths = boundary_lengths(values["width"], values["block_size"], longest)
+    points = {length: values | {"input": length} for length in lengths}
+    checkpoint = find(values["model"], values["model.revision"])
+    for edge in edges_within(checkpoint, values["edges"]):
+        for length in range(max(1, edge.length - 1), edge.length + 2):
+            if length <= lengths[-1]:
+                points[length] = values | {"input": length}
+            elif values["prompts"] in TEXT_SETS and length + _after_prompt(values) <= room_in(values, checkpoint):
+                points[length] = at_edge(values, edge, length)
+    return (points[length] for length in sorted(points))
 
 
 def _matches(rule: Axes, point: Point, values: Point) -> bool:

@@ -56,10 +56,13 @@ class Cell:
         whole(most=4096), 1, "requests in flight: lanes that share decode steps, or parallel calls to a server"
     )
     precision: Precision = key(
-        PRECISION,
+        optional(PRECISION, "auto"),
         "bf16",
         "`bf16`, `fp16`, `fp32`, or `head_fp32` (BF16 with an FP32 output head). For a route that is not built in, "
         "what live claims",
+        default="auto",
+        means="[found from the evidence](verdict.md#the-precision); `bf16` for the built-in route, and for an engine "
+        "that names the key",
     )
     device: str = key(DEVICE, "cpu", "a torch device")
     prompts: str = key(TEXT, "plain", "a bundled set or a file: see [prompts](prompts.md)")
@@ -69,6 +72,12 @@ class Cell:
         "prompt tokens; `null` is as written; `boundaries` makes an axis",
         default="auto",
         means="128 for the bundled plain-text sets; other prompts run as written",
+    )
+    edge: str | None = key(
+        optional(TEXT),
+        None,
+        "[the model's edge](models.md#the-models-own-edges) that the cell was added to cross. It is no error if live "
+        "has no room for such a cell",
     )
     output: int = key(whole(), 32, "tokens to generate")
     requests: int = key(
@@ -136,8 +145,8 @@ class Cell:
     activations: bool | Literal["auto"] = key(
         optional(FLAG, "auto"),
         "auto",
-        "when to ask live for one request's [activations](operators.md), and judge its modules: `auto` (if the cell "
-        "drifts), `true` or `false`",
+        "when to ask live for one request's [activations](operators.md), and judge its modules: `auto` (once for each "
+        "configuration of live, and in every cell that does not pass), `true` (in every cell) or `false`",
     )
     activation_map: str | None = key(
         optional(TEXT), None, "a file that says which modules they are the outputs of", dotted=True
@@ -156,6 +165,8 @@ class Cell:
     """The file that was given to `driftmatrix kv` or `driftmatrix traces`."""
     recorded: bool = False
     """Whether `file` was given to `driftmatrix traces`."""
+    finds_precision: bool = False
+    """The key `precision` is `auto`. The field of that name then holds what live is being judged against."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Cell":
@@ -169,6 +180,9 @@ class Cell:
     def but(self, **changes: Any) -> "Cell":
         """A copy with other values for these keys, named as in the config: `but(width=8, **{"kv.row": 1})`."""
         own: dict[str, Any] = {}
+        if "precision" in changes:
+            own["finds_precision"] = changes["precision"] in (None, "auto")
+            changes["precision"] = "bf16" if own["finds_precision"] else changes["precision"]
         groups: dict[str, dict[str, Any]] = {}
         for name, value in changes.items():
             *group, last = (name,) if name in _CHOSEN else _PATHS[name]
@@ -176,7 +190,7 @@ class Cell:
         return replace(self, **own, **{name: replace(getattr(self, name), **inner) for name, inner in groups.items()})
 
     def value(self, name: str) -> Any:
-        return reduce(getattr, _PATHS[name], self)
+        return "auto" if name == "precision" and self.finds_precision else reduce(getattr, _PATHS[name], self)
 
     def values(self) -> dict[str, Any]:
         """Every axis under its config key, as records hold it. A hidden key is null; see also `FIRST_KEYS`."""
@@ -209,9 +223,21 @@ class Cell:
         return min(self.precision, self.prefill.precision, key=PRECISIONS.index)
 
     @property
+    def claim(self) -> str:
+        """The value of `precision` with which to judge a recording of this cell."""
+        return "auto" if self.finds_precision else self.floor_precision
+
+    @property
     def prompt_source(self) -> tuple[object, ...]:
         """Cells that agree in this run the same prompts, and so can share reference work."""
         return (self.file, self.kv.length, self.kv.row, self.kv.ids, self.prompts, self.input, self.thinking)
+
+    @property
+    def configuration(self) -> "Cell":
+        """Cells that agree in this have the same live, and differ only in what they send it."""
+        sent = ("prompts", "input", "edge", "output", "requests", "repeats", "context", "concurrency", "workload")
+        same = {name: getattr(Cell, name) for name in (*sent, "probes")}
+        return self.but(precision=self.value("precision"), **same)
 
     def alone(self) -> "Cell":
         return replace(self, batch=1, concurrency=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from driftmatrix.errors import InputError, suggest
 from driftmatrix.plan.cell import CELL_KEYS
@@ -19,6 +19,12 @@ class Settings:
     """The keys that hold for a whole run."""
 
     gate: Gate = key(choice(GATES), "noise", "`tokens` also demands equal tokens; `exact` demands `exact`")
+    edges: int | Literal["auto"] | None = key(
+        optional(whole(0), "auto"),
+        None,
+        "for an engine or a server, add cells that cross [the model's own edges](models.md#the-models-own-edges) up to "
+        "this many tokens. `auto` is up to 4,096 on a small model, and `quick`, `boundaries` and `serving` set it",
+    )
     out: str | None = key(
         optional(TEXT),
         None,

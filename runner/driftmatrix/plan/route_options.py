@@ -184,9 +184,9 @@ _WORKLOAD = ("workload", "workload_block", "workload_length")
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 ROUTE_KEYS = {
-    "paged": RouteKeys("the built-in route"),
-    "server": RouteKeys("a server", _SHAPING, ("server.", *_WORKLOAD, *_SAMPLING), changes_unseen=True),
-    "engine": RouteKeys("an engine", ("prefill",), ("engine.", *_WORKLOAD, *_SAMPLING)),
+    "paged": RouteKeys("the built-in route", owns=("edge",)),
+    "server": RouteKeys("a server", _SHAPING, ("server.", "edge", *_WORKLOAD, *_SAMPLING), changes_unseen=True),
+    "engine": RouteKeys("an engine", ("prefill",), ("engine.", "edge", *_WORKLOAD, *_SAMPLING)),
     "kv": RouteKeys("a KV file", (*_SHAPING, *_SERVING, "keep_traces"), ("kv.",), "kv"),
     "traces": RouteKeys(
         "a recorded run", (*_SHAPING, *_SERVING, "keep_traces", "output", "eos"), ("kv.model", *_SAMPLING), "traces"

@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.shell import rerun_command
 from driftmatrix.records.provenance import this_machine
-from driftmatrix.records.schemas import VERSION
+from driftmatrix.records.schemas import RECORD_VERSION
 from driftmatrix.records.types import Heading, PlannedCell, Record
 from driftmatrix.secret import scrubbed
 
 
 def heading(planned: PlannedCell) -> Heading:
     return {
-        "schema_version": VERSION,
+        "schema_version": RECORD_VERSION,
         "id": planned["id"],
         "fingerprint": planned["fingerprint"],
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -37,6 +37,9 @@ def error_record(planned: PlannedCell, reason: str, seconds: float = 0.0) -> Rec
         "other_stages": [],
         "cause": None,
         "operator": None,
+        "judged": None,
+        "sharpness": None,
+        "edges": [],
         "requests_read": 0,
         "requests": [],
         "probes": [],

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 
-VERSION: Literal[2] = 2
 Kind = Literal["record", "plan"]
+RECORD_VERSION: Literal[3] = 3
+PLAN_VERSION: Literal[2] = 2
+VERSIONS: dict[Kind, int] = {"record": RECORD_VERSION, "plan": PLAN_VERSION}
 
 _PLAIN_ITEMS: list[tuple[object, set[type]]] = [
     ({"anyOf": [{"type": "number"}, {"type": "null"}]}, {float, int, type(None)}),
@@ -19,9 +21,9 @@ _PLAIN_ITEMS: list[tuple[object, set[type]]] = [
 """The schemas of the items of a record's long lists, each with the Python types that always fit it."""
 
 
-def check(kind: Kind, data: object, version: int = VERSION) -> None:
+def check(kind: Kind, data: object, version: int | None = None) -> None:
     """Raises ValueError, naming the field, unless `data` fits the schema."""
-    for error in _validator(kind, version).iter_errors(data):
+    for error in _validator(kind, version or VERSIONS[kind]).iter_errors(data):
         where = ".".join(map(str, error.absolute_path)) or "the top level"
         raise ValueError(f"it does not fit the {kind} schema at {where}: {error.message[-200:]}")
 
@@ -30,9 +32,9 @@ def check_stored(kind: Kind, data: object) -> None:
     """As `check`, against the schema of the version that `data` states."""
     version = data.get("schema_version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        version = VERSION  # whose schema says what is wrong
-    if version > VERSION:
-        raise ValueError(f"its format version is {version} and this driftmatrix reads {VERSION}; upgrade driftmatrix")
+        version = VERSIONS[kind]  # whose schema says what is wrong
+    if version > (latest := VERSIONS[kind]):
+        raise ValueError(f"its format version is {version} and this driftmatrix reads {latest}; upgrade driftmatrix")
     check(kind, data, version)
 
 

@@ -1,4 +1,4 @@
-"""The record that one cell leaves. `record.v2.json` is its JSON Schema, and a test holds the two together.
+"""The record that one cell leaves. `record.v3.json` is its JSON Schema, and a test holds the two together.
 
 A number that was not finite is stored as null, since JSON has no NaN.
 """
@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from driftmatrix.verdict import Evidence, Gate, Stage, Verdict
+from driftmatrix.plan.names import Precision
+from driftmatrix.verdict import Basis, Evidence, Gate, Stage, Verdict
 
 Scalar = str | int | float | bool | None
 Value = Scalar | list[str] | list[int]
@@ -235,8 +236,30 @@ class Seconds(TypedDict):
     live: float
 
 
+class Judged(TypedDict):
+    """The precision whose rounding live was allowed, and how that was known."""
+
+    precision: Precision
+    basis: Basis
+
+
+class Sharpness(TypedDict):
+    """The smallest fault of a standard kind that the evidence of a pass would have shown."""
+
+    fault: Literal["attention_scale", "logit_scale"]  # all attention scores, or the logits, times 1 + `size`
+    size: float
+
+
+class EdgeRecord(TypedDict):
+    """A length past which the model computes in another way."""
+
+    name: str  # its key in config.json, where it has one
+    length: int  # in tokens
+    reached: bool
+
+
 class Heading(TypedDict):
-    schema_version: Literal[2]
+    schema_version: Literal[3]
     id: str  # a hash of `cell`
     fingerprint: str  # a hash of the weights, prompts and files that the cell read
     finished: str  # UTC, ISO 8601
@@ -258,6 +281,9 @@ class Record(Heading):
     other_stages: list[Stage]
     cause: str | None
     operator: str | None  # the path of the smallest module that the evidence convicts
+    judged: Judged | None  # null where nothing was compared, and in a record from before version 3
+    sharpness: Sharpness | None
+    edges: list[EdgeRecord]
     requests_read: int  # of a large log, `requests` has only the worst
     requests: list[RequestRecord]
     probes: list[ProbeRecord]

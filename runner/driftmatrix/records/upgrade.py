@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from driftmatrix.plan.names import RERUNS
-from driftmatrix.records.schemas import VERSION, Kind
+from driftmatrix.records.schemas import VERSIONS, Kind
 
 JsonObject = dict[str, Any]
 
 
 def upgraded(kind: Kind, data: JsonObject) -> JsonObject:
     """`data` must fit the schema of its own version."""
-    while (version := data["schema_version"]) < VERSION:
+    while (version := data["schema_version"]) < VERSIONS[kind]:
         data = {**_STEPS[kind, version](data), "schema_version": version + 1}
     return data
 
@@ -37,6 +37,10 @@ def _record_from_1(record: JsonObject) -> JsonObject:
         }
     )
     return {**counted, "brief": counted["finding"], "leader": None}
+
+
+def _record_from_2(record: JsonObject) -> JsonObject:
+    return {**record, "judged": None, "sharpness": None, "edges": []}
 
 
 def _request_from_1(request: JsonObject) -> JsonObject:
@@ -67,5 +71,6 @@ def _with_reruns_counted(record: JsonObject) -> JsonObject:
 
 _STEPS: dict[tuple[Kind, int], Callable[[JsonObject], JsonObject]] = {
     ("record", 1): _record_from_1,
+    ("record", 2): _record_from_2,
     ("plan", 1): _plan_from_1,
 }

@@ -15,11 +15,17 @@ from driftmatrix.trace.check import check_trace
 
 
 def judge_against(
-    reference: Reference, request: Request, trace: Trace, forced: int = 0, stepwise: bool = True
+    reference: Reference,
+    request: Request,
+    trace: Trace,
+    forced: int = 0,
+    stepwise: bool = True,
+    other_floors: bool = True,
 ) -> Judgement:
     """The one way from any route's trace to a verdict. Raises RouteError for a trace that is not whole.
 
-    Without `stepwise` the reference does not decode, which is much faster, and nothing can be `exact`.
+    Without `stepwise` the reference does not decode, which is much faster, and nothing can be `exact`. Without
+    `other_floors` the first judgement gets no second look.
     """
     check_trace(trace, request, reference.shape)
     tokens, own = trace.tokens, reference.own_output(request, trace, stepwise)
@@ -28,6 +34,8 @@ def judge_against(
         return judge(request, trace, own, reference.scored(request, trace, own, rounding) if tokens else None, forced)
 
     judgement = against(None)
+    if not other_floors:
+        return judgement
     try:
         if worth_another_look(judgement):
             judgement = reconsidered(judgement, map(against, reference.other_roundings()))

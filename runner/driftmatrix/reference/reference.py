@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from driftmatrix.judge.bounds import allowance_for
 from driftmatrix.judge.judgement import Yardstick
 from driftmatrix.kv.cache import nbytes, same_bits
 from driftmatrix.kv.shape import Shape
@@ -44,6 +45,8 @@ class ModelReference:
     """Live's tokens are scored in one forced pass, and the reference decodes only what that leaves open."""
     large: bool = False
     """The cell is so large that the reference's output is cut soon after the first difference."""
+    requests: int = 1
+    """How many requests the cell has."""
     _ahead: dict[Hashable, Trace] = field(default_factory=dict)
     """The forced passes of the batch that is being judged, however little `reuse` may keep."""
 
@@ -198,7 +201,8 @@ class ModelReference:
                 tuple(tokens),
                 narrow=rounding == "state",
             )
-        return Yardstick(oracle, floor, self.numerics, shape.chooses, self.tokenizer.size, rounding, shape.side_names)
+        given = self.numerics, shape.chooses, self.tokenizer.size, rounding, shape.side_names
+        return Yardstick(oracle, floor, *given, allowance=allowance_for(self.requests))
 
     @property
     def shape(self) -> Shape:

@@ -1,5 +1,6 @@
 """Finds the very grid to which live rounds its weights, so that the oracle can have it and the floor stay narrow."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -22,7 +23,7 @@ of the right grid and of others."""
 
 
 def with_live_grid(reference: ModelReference, request: Request, trace: Trace) -> ModelReference:
-    """`reference`, settled on live's grid if it is one of the usual ones. Each choice is made in turn."""
+    """`reference`, settled on live's grid if it is one of the usual ones."""
     claim, live = reference.weights.claim, trace.head(_STEPS)
     if not (claim.weights and live.tokens and (live.logits is not None or any(live.top or ()))):
         return reference
@@ -37,7 +38,16 @@ def with_live_grid(reference: ModelReference, request: Request, trace: Trace) ->
     def error(grid: WeightGrid) -> Tensor:
         return _error(live, logits(Upcast(stored, torch.float32, grid)), plain, reference.tokenizer.size)
 
-    best, is_integer = claim.weights, isinstance(claim.weights.levels, int)
+    best = closest_grid(claim.weights, lambda grid: float(error(grid).norm()))
+    before = _error(live, plain, plain, reference.tokenizer.size)
+    change = before - error(best)
+    found = before @ change > _SHARE * (change @ change) and error(best).norm() < before.norm()
+    return reference.under(replace(claim, weights=best, settled=True)) if found else reference
+
+
+def closest_grid(start: WeightGrid, misfit: Callable[[WeightGrid], float]) -> WeightGrid:
+    """The best of the usual grids that the same value of `quant.weights` declares. Each choice is made in turn."""
+    best, is_integer = start, isinstance(start.levels, int)
     choices: dict[str, tuple[Any, ...]] = {
         "group": ("row", "tensor", *["block"] * (not is_integer)) if best.group == "row" else (),
         "rule": ("peak", "span", "signed", "range", "zero_point", "signed_zero_point") if is_integer else (),
@@ -45,13 +55,8 @@ def with_live_grid(reference: ModelReference, request: Request, trace: Trace) ->
         "scales": (torch.float32, torch.float16, torch.bfloat16),
     }
     for field, values in choices.items():
-        best = min(
-            (replace(best, **{field: value}) for value in values), key=lambda one: error(one).norm(), default=best
-        )
-    before = _error(live, plain, plain, reference.tokenizer.size)
-    change = before - error(best)
-    found = before @ change > _SHARE * (change @ change) and error(best).norm() < before.norm()
-    return reference.under(replace(claim, weights=best, settled=True)) if found else reference
+        best = min((replace(best, **{field: value}) for value in values), key=misfit, default=best)
+    return best
 
 
 def _error(live: Trace, logits: Tensor, plain: Tensor, vocab: int | None) -> Tensor:

@@ -1,6 +1,6 @@
 """Reads a whole answer in the public form, with its logits and KV cache, as a trace."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ FIELDS = (
     "activations",
     "cached_tokens",
 )
+_ANY = (torch.bfloat16, torch.float16, torch.float32)
 _PADDED_TO = 64
 """An engine may round its vocabulary up to a multiple of this, by a few such steps."""
 
@@ -36,13 +37,16 @@ _PADDED_TO = 64
 @dataclass(frozen=True)
 class AnswerReader:
     shape: Shape
-    numerics: Numerics
+    numerics: Numerics | None
+    """What live claims. None where its precision is to be found."""
     real_tokens: int | None
     """How many of the model's ids its tokenizer has."""
 
     @classmethod
     def of(cls, cell: Cell, session: Session) -> "AnswerReader":
-        return cls(session.weights.shape, NUMERICS[cell.precision], session.tokenizer.size)
+        return cls(
+            session.weights.shape, None if cell.finds_precision else NUMERICS[cell.precision], session.tokenizer.size
+        )
 
     def trace(self, answer: Any, prompt: int, steps: int | None = None) -> Trace:
         """`prompt` is a number of tokens, and `steps` that of the output, if it is known."""
@@ -99,6 +103,10 @@ class AnswerReader:
         decoded = span(kv, prompt, None) if token_count(kv) > prompt else self._no_kv(fed) if last else None
         return with_states(span(kv, 0, prompt), first), decoded and with_states(decoded, last)
 
+    @property
+    def _compute(self) -> tuple[torch.dtype, ...]:
+        return (self.numerics.compute,) if self.numerics else _ANY
+
     def _no_kv(self, tokens: int) -> KV:
         return [absent(tokens)] * self.shape.layers
 
@@ -118,8 +126,8 @@ class AnswerReader:
                 mend = suggest(str(name), known) if known else "It keeps only K and V."
                 raise RouteError(f"{field} holds {name!r}, and the model has no such state. {mend}")
             place, wanted = f"{name} in {field}", f"floats of shape {state.axes}"
-            dtype = torch.float32 if state.wide else self.numerics.compute
-            states[name] = torch.as_tensor(array).long() if state.whole else _floats(place, wanted, array, dtype)
+            dtypes = (torch.float32,) if state.wide else self._compute
+            states[name] = torch.as_tensor(array).long() if state.whole else _floats(place, wanted, array, dtypes)
             if not state.fits(tuple(states[name].shape)):
                 raise wrong(place, wanted, states[name])
         return states
@@ -127,7 +135,7 @@ class AnswerReader:
     def _logits(self, given: Any, rows: tuple[int, ...]) -> Tensor:
         vocab, wanted = self.shape.vocab, f"floats of shape {'[steps, vocab]' if rows else '[vocab]'}"
         wanted += f" = {[*rows, vocab]}"
-        logits = _floats("logits", wanted, given, self.numerics.head)
+        logits = _floats("logits", wanted, given, (self.numerics.head,) if self.numerics else _ANY)
         width = logits.shape[-1] if logits.ndim else 0
         padded = vocab < width < vocab + 4 * _PADDED_TO and width % _PADDED_TO == 0
         if logits.shape[:-1] != rows or not (padded or width in (vocab, self.real_tokens)):
@@ -159,7 +167,7 @@ class AnswerReader:
             for name, side, (heads, dim) in zip(("key", "value"), pair[:2], self.shape.sides(layer), strict=True):
                 field, shapes = f"the {name} in kv[{index}]", [[heads, tokens, dim] for tokens in counts]
                 wanted = f"floats of shape [kv_heads, tokens, head_dim] = {' or '.join(map(str, shapes))}"
-                sides.append(_floats(field, wanted, side, self.numerics.compute))
+                sides.append(_floats(field, wanted, side, self._compute))
                 if list(sides[-1].shape) not in shapes:
                     raise wrong(field, wanted, sides[-1])
                 counts[:] = [sides[-1].shape[1]]  # all must be as long as the first
@@ -213,8 +221,8 @@ def _outline(given: Any) -> Any:
     return given
 
 
-def _floats(field: str, wanted: str, given: Any, claimed: torch.dtype) -> Tensor:
-    """The field as a tensor, in the claimed dtype if that loses nothing, since NumPy and lists have no BF16."""
+def _floats(field: str, wanted: str, given: Any, dtypes: Sequence[torch.dtype]) -> Tensor:
+    """The field as a tensor, in the first of `dtypes` that loses nothing, since NumPy and lists have no BF16."""
     try:
         tensor = _stacked(given)
     except (TypeError, ValueError, RuntimeError):
@@ -223,8 +231,8 @@ def _floats(field: str, wanted: str, given: Any, claimed: torch.dtype) -> Tensor
         raise wrong(field, wanted, tensor)
     if tensor.element_size() == 1:
         return tensor.float()
-    narrow = tensor.to(claimed)
-    return narrow if tensor.element_size() > narrow.element_size() and narrow.to(tensor.dtype).equal(tensor) else tensor
+    narrow = (tensor.to(dtype) for dtype in dtypes if dtype.itemsize < tensor.element_size())
+    return next((one for one in narrow if one.to(tensor.dtype).equal(tensor)), tensor)
 
 
 def _stacked(given: Any) -> Tensor:

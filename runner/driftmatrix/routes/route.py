@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, TypeVar
 
 from driftmatrix.checkpoint.stated import position_limit
 from driftmatrix.plan.cell import Cell
+from driftmatrix.plan.names import Precision
 from driftmatrix.plan.route_options import ROUTE_KEYS
 from driftmatrix.prompts.requests import make_requests
 from driftmatrix.prompts.sources import load_prompts
@@ -15,6 +16,7 @@ from driftmatrix.sampler import sampler_of
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Exchanges, Request
+from driftmatrix.verdict import Basis
 
 Ability = TypeVar("Ability")
 
@@ -73,6 +75,10 @@ class Route(ABC):
     def start(self, provenance: Provenance) -> None:
         """Makes first contact, and adds what is learnt. A dead server or a failed export ends the cell here."""
         return
+
+    def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
+        """The precision that live is given or reports, and which of the two. Asked once the route has started."""
+        return None
 
     def check(self, here: bool) -> Hashable:
         """Raises InputError for what can be refused before any weights load. `here`: the cell will run on this machine.

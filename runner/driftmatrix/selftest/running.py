@@ -13,7 +13,7 @@ from driftmatrix.errors import InputError, RouteError
 from driftmatrix.explain.case import Case
 from driftmatrix.plan.cell import digest
 from driftmatrix.records import store
-from driftmatrix.records.schemas import VERSION
+from driftmatrix.records.schemas import PLAN_VERSION
 from driftmatrix.records.types import PlannedCell, RequestRecord
 from driftmatrix.selftest.trials import Trial
 from driftmatrix.session import Session
@@ -46,7 +46,7 @@ class Runner:
         cells = [_planned(number, trial) for number, trial in chosen]
         store.write_plan(
             self.session.out,
-            {"schema_version": VERSION, "name": "selftest", "gate": "noise", "cells": cells, "reused": []},
+            {"schema_version": PLAN_VERSION, "name": "selftest", "gate": "noise", "cells": cells, "reused": []},
         )
         for number, trial in tqdm(chosen, desc="selftest", unit="run", smoothing=0):
             yield from self.audit(number, trial)

@@ -20,7 +20,7 @@ from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import PROMPT_SETS
 from driftmatrix.plan.route_options import ROUTE_KEYS
 from driftmatrix.records import store
-from driftmatrix.records.schemas import VERSION
+from driftmatrix.records.schemas import PLAN_VERSION
 from driftmatrix.records.types import PlanFile, PlannedCell
 from driftmatrix.sweep import folder, hardware
 from driftmatrix.sweep.groups import group_cells
@@ -52,7 +52,7 @@ def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> i
 
         def plan_file() -> PlanFile:
             reused, gate = [planned[cell]["id"] for cell in finished], plan.settings.gate
-            return {"schema_version": VERSION, "name": plan.name, "gate": gate, "cells": cells, "reused": reused}
+            return {"schema_version": PLAN_VERSION, "name": plan.name, "gate": gate, "cells": cells, "reused": reused}
 
         try:
             # The plan is written at once, so that a kill during the checks leaves no audit that says too much.

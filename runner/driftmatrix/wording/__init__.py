@@ -1,6 +1,7 @@
 """Turns statements into English. Every sentence of a finding is a Jinja template in `phrases.yaml`."""
 
 from collections.abc import Iterable
+from decimal import Decimal
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -23,7 +24,7 @@ def times(ratio: float) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{100 * share:.2g} %" if share < 0.1 else f"{100 * min(share, 1e12):,.0f} %"
+    return f"{Decimal(f'{100 * share:.2g}'):f} %" if share < 0.1 else f"{100 * min(share, 1e12):,.0f} %"
 
 
 def listed(numbers: Iterable[int], noun: str, total: int | None = None) -> str:

@@ -46,12 +46,18 @@ miscount: the server counted {{ seen }} prompt tokens, and {{ asked }} were sent
 exact: >-
   Live's results are bit-equal to the reference's.
 within: >-
-  {% if ratio < 0.05 %}The error is far smaller than rounding gives, so live may be more precise than the key `precision`
-  says.{% else %}The error is only rounding: on average it is {{ ratio|times }} the reference's own rounding error.{%
+  {% if ratio < 0.05 %}The error is far smaller than rounding gives, so live may be more precise than it was judged
+  to be.{% else %}The error is only rounding: on average it is {{ ratio|times }} the reference's own rounding error.{%
   endif %}
 within.ids: >-
   Each token that live chose is the oracle's best, or within rounding of it. Live showed only token ids, so a small fault
   could hide.
+within.more: >-
+  At first there was too little evidence to call it, so live {% if by == 'tokens' %}ran the prompt again for {{ count }} output
+  tokens{% else %}ran {{ count }} other prompts{% endif %}. The error there is only rounding.
+together: >-
+  No one request is clearly wrong, but most of the {{ count|number(',') }} are over the bound: the median error is {{
+  ratio|times }} what rounding gives.
 within.text: >-
   Live's text is the reference's. Live showed only text, so a small fault could hide.
 beyond: The error is {{ ratio }}.
@@ -61,7 +67,7 @@ near_bound: >-
   run live itself in FP32' }}.
 maybe_router: >-
   The error is {{ ratio }}, but most positions are within rounding. In a mixture of experts that decides nothing, as a
-  healthy router can flip. The layers' activations (activations=true) would settle it{{ '' if in_fp32 else ', and so would
+  healthy router can flip. The layers' activations (docs/operators.md) would settle it{{ '' if in_fp32 else ', and so would
   running live itself in FP32' }}.
 few_positions: >-
   Only {{ count }} output tokens had logits or logprobs, which is too few to judge. Raise output to {{ enough }} or more.
@@ -220,8 +226,12 @@ note.replicas: >-
   {{ share|percent }}). Rank {{ further }} is the further from the oracle there. The verdict is on the worse replica.
 note.streamed: >-
   The model was streamed, so the reference did not decode. First differences come from one pass over live's tokens, and may be
-  others at a near tie. Slight faults, such as a RoPE base that is a little off, were sought only if the error of the
-  logits was over {{ ratio }} times what rounding gives. Longer prompts make such faults larger.
+  others at a near tie.
+note.sharpness: >-
+  This evidence would have shown {{ 'the attention scores of every layer' if fault == 'attention_scale' else 'the logits'
+  }} being {{ size|percent }} too large.
+note.no_room: >-
+  Live has no room for the {{ tokens|number(',') }} tokens that this edge needs, so it ran a short request instead. {{ error }}
 estimate: >-
   Estimate: about {{ minutes }} minute{{ 's' if minutes > 1 }} and {{ gib|number('.1f') }} GiB of memory, if nothing drifts. The time of
   an outside engine or server comes on top.{% if streamed %} The model is read one layer at a time.{% endif %}
@@ -511,7 +521,10 @@ mask.self: >-
 mask.window: >-
   each token sees only a window of {{ window }} tokens
 mask.no_window: >-
-  the model's sliding window of {{ window }} tokens is not applied
+  the model's {{ of }} of {{ window|number(',') }} tokens is not applied
+mask.edge: >-
+  live's {{ of }} has {{ size|number(',') }} tokens{{ ' in the prefill' if prefill_only is defined else '' }}, where the model's has {{
+  window|number(',') }}
 mask.blind: >-
   each piece of {{ piece }} tokens cannot see the pieces before it
 mask.open: >-
@@ -585,7 +598,8 @@ in_modules: >-
 within.modules: >-
   {% if doubt == 'no_output' %}The activations are within rounding. The file has no output, so nothing after them was
   checked.{% elif doubt == 'few_positions' %}The activations are within rounding up to the last layer, and so is the short
-  output.{% else %}With the reference made to choose live's experts, every module is within rounding, so the differences
+  output.{% elif doubt == 'off_the_grid' %}Every module is within rounding and the declared quantization, though live does
+  not round every weight as a usual grid does.{% else %}With the reference made to choose live's experts, every module is within rounding, so the differences
   come from near ties between experts.{% endif %}
 tensor: >-
   {% if port == 'logits' %}the logits{% else %}{{ 'its' if own else 'the' }} {{ 'choice of experts' if whole else {'': 'output', 'input': 'input', 'query': 'Q after RoPE', 'key': 'cached K',
@@ -630,6 +644,9 @@ weight_permuted: >-
 weight_quantized: >-
   the weight is quantized to {{ grid }}{% if group %}, with a scale for {{ {'row': 'each row', 'tensor':
   'the whole matrix'}.get(group) or 'each ' ~ group ~ ' values' }}{% endif %}
+weight_quantized.all: >-
+  live runs {{ grid }} weights {{ {'row': 'with a scale for each row', 'tensor': 'with a scale for each matrix',
+  'block': 'in blocks of 128 by 128'}.get(group) or 'in groups of ' ~ group }}, and is otherwise right
 other_weight: >-
   it has the weight of {% if name %}{{ name }}{% else %}the same module {{ step|abs }} layer{{ 's' if step|abs > 1 else ''
   }} {{ 'later' if step > 0 else 'earlier' }}{% endif %}
@@ -664,7 +681,7 @@ note.no_layout: "No module was judged on its own, since {{ why }}."
 note.one_request: "The activations of {{ count }} other request{{ 's' if count > 1 else '' }} were not judged."
 note.no_activations: "{{ route|opening }} shows no activations here, so activations=true had no effect."
 note.many_activations: >-
-  Activations would name the faulty module, but would take {{ gib|number('.0f') }} GiB. Shrink the request with
+  Activations would show a faulty module, but would take {{ gib|number('.0f') }} GiB. Shrink the request with
   `driftmatrix repro`, or ask for them with activations=true.
 note.none_recorded: Live was asked for activations and gave none. If it is hooked, no module of it ran eagerly on this prompt.
 observed_drifts: >-

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from driftmatrix.explain.clues import Clues
+from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.models.change import Edit
 from driftmatrix.models.edits import with_output
@@ -28,9 +28,12 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
-    for place, name in product(clues.modules("activation"), _FUNCTIONS):
+    names = [name for name in _FUNCTIONS if "GELU" in name or clues.effort >= Effort.DRIFT]  # only these are so alike
+    for place, name in product(clues.modules("activation"), names):
         own = type(clues.part(place)).__name__.removesuffix("Activation")
-        yield place.edited("activation", state("activation", function=name, own=own), _applying(_FUNCTIONS[name]))
+        if "GELU" in own.upper() or clues.effort >= Effort.DRIFT:
+            found = state("activation", function=name, own=own)
+            yield place.edited("activation", found, _applying(_FUNCTIONS[name]))
 
 
 def _applying(function: Callable[[Tensor], Tensor]) -> Edit:

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from driftmatrix.explain.clues import Clues, Place
+from driftmatrix.explain.clues import Clues, Effort, Place
 from driftmatrix.explain.fitting import Setting
 from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.models.edits import with_attention
@@ -20,18 +20,24 @@ _HEAD_MAPS: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
+EVERYWHERE = Place("", ("",), "attention")
+"""Every attention, for a search that is too brief to work out which modules the model has."""
+
+
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+    if clues.effort < Effort.DRIFT and not clues.places:
+        yield from clues.fitted(partial(scaled, EVERYWHERE), Setting(1.0, (1.05,)))
     for place in clues.modules("attention"):
         layout, own = clues.case.layout, getattr(clues.model.config, "attn_logit_softcapping", None)
         root = layout.head_dim**0.5
-        yield from clues.fitted(partial(_scaled, place), Setting(1.0, (1.05, 2, 0.5, root, 1 / root)))
+        yield from clues.fitted(partial(scaled, place), Setting(1.0, (1.05, 2, 0.5, root, 1 / root)))
         yield from [_capped(place, own, 0)] if own else []
         yield from clues.fitted(partial(_capped, place, own), Setting(own, (200, 50, 20, 5), power=-2))
-        for name, kv_head in _HEAD_MAPS.items() if layout.kv_heads > 1 else ():
+        for name, kv_head in _HEAD_MAPS.items() if layout.kv_heads > 1 and clues.effort >= Effort.DRIFT else ():
             yield place.edited("head_mapping", state("head_mapping", rule=name), with_attention(kv_head=kv_head))
 
 
-def _scaled(place: Place, factor: float) -> Hypothesis:
+def scaled(place: Place, factor: float) -> Hypothesis:
     return place.edited("attention_scale", state("attention_scale", factor=factor), with_attention(factor))
 
 

@@ -31,7 +31,7 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
     shape, slight = clues.model.shape, ("FP8 e4m3", None, False)
     if shape.attending and not clues.case.reference.weights.claim.kv:  # one that is declared is no fault
         yield _stored(*slight)
-    if shape.attending and clues.effort > Effort.SLIGHT:
+    if shape.attending and clues.effort >= Effort.DRIFT and not clues.case.reference.weights.claim.kv:
         dim = math.gcd(*(size for layer in shape.attending for _, size in shape.sides(layer)))
         grids = [("FP8 e4m3", None), ("FP8 e5m2", None), ("INT8", dim), ("INT4", dim), ("UINT4", dim)]
         grids += [("INT8", 32), ("Q4_0", 32)] if dim % 32 == 0 else []
@@ -39,9 +39,10 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
 
 
 def _stored(name: str, group: int | None, decoder_only: bool) -> Hypothesis:
-    change = Change(
-        stored=lambda values: Grid.named(name, group).rounded(values).to(values.dtype), decoder_only=decoder_only
-    )
+    def stored(values: Tensor) -> Tensor:
+        return Grid.named(name, group).rounded(values).to(values.dtype)
+
+    change = Change(stored=stored, decoder_only=decoder_only, rounds=True)
     return Hypothesis("kv_quantized", state("kv_quantized.logprobs", grid=name, group=group), change)
 
 

@@ -11,7 +11,7 @@ from driftmatrix.explain.evidence.cache import Span
 from driftmatrix.explain.fitting import minimise
 from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.models.change import Change, Changed
-from driftmatrix.models.traits import window_of
+from driftmatrix.models.edits import with_setting
 from driftmatrix.reference.scoring import run_pass
 from driftmatrix.statement import state
 
@@ -28,6 +28,25 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
         for token in clues.span.pad_ids:
             for position in (0, 1):
                 yield _best(clues, partial(_pads, token=token, position=position), 1, max(512, len(clues.span.ids)))
+
+
+def at_the_edge(clues: Clues) -> Iterator[Hypothesis]:
+    """The model's own window or chunk, one key off or left out. In a long one that is a slight fault."""
+    for name, kind in (("sliding_window", "sliding window"), ("attention_chunk_size", "attention chunk")):
+        own = getattr(clues.model.config, name, None)
+        if isinstance(own, int) and 1 < own <= clues.length:
+            for size in (clues.length + 1, own + 1, own - 1):
+                found = state("mask.no_window" if size > clues.length else "mask.edge", window=own, size=size, of=kind)
+                setting = with_setting(lambda model, _path, name=name: (model.config, name), size)  # type: ignore[misc]
+                yield Hypothesis("mask", found, Change(setting, ("",)))
+                yield Hypothesis("mask", found, Change(setting, ("",), decoder_only=True))
+            found = state("mask.edge", window=own, size=own + 1, of=kind, prefill_only=True)
+            if name == "sliding_window" and "full_attention" not in str(getattr(clues.model.config, "layer_types", "")):
+                yield Hypothesis("mask", found, Change(visible=partial(_wider_in_prefill, own, clues.prompt)))
+
+
+def _wider_in_prefill(window: int, prompt: int, query: Tensor, key: Tensor) -> Tensor:
+    return (key <= query) & (query - key < window + (query < prompt))
 
 
 def _seeing(kind: str, visible: Callable[[Tensor, Tensor], Tensor], later: bool = False, **fitted: int) -> Hypothesis:
@@ -53,12 +72,9 @@ def _window(size: int) -> Hypothesis:
     return _seeing("mask.window", lambda q, k: (k <= q) & (q - k < size), window=size)
 
 
-def _looking_back(clues: Clues) -> Iterator[Hypothesis]:
+def _looking_back() -> Iterator[Hypothesis]:
     yield _seeing("mask.self", lambda q, k: (k < q) | (q + k == 0))
     yield _seeing("mask.self", lambda q, k: k < q, later=True)
-    if (own := window_of(clues.model)) and own <= clues.length:
-        yield _seeing("mask.no_window", lambda q, k: k <= q, window=own)
-        yield from (_window(size) for size in (own - 1, own + 1) if size)
 
 
 def _pads(count: int, token: int, position: int) -> Hypothesis:
@@ -77,7 +93,7 @@ def _best(clues: Clues, member: Callable[[int], Hypothesis], least: int, most: i
 def _usual(clues: Clues) -> Iterator[Hypothesis]:
     prompt, steps = clues.prompt, clues.case.judgement.steps
     yield from _looking_ahead(prompt)
-    yield from _looking_back(clues)
+    yield from _looking_back()
     for width in (width for width in clues.widths if prompt / 16 <= width < prompt):
         yield from (_blind(prompt, width), _open(prompt, width))
     # A window shows once the first token has left it. If that was before the output, its size is sought.
@@ -106,7 +122,7 @@ def _from_cache(clues: Clues, span: Span) -> Iterator[Hypothesis]:
         yield from map(partial(_open, end), dict.fromkeys([*(int(last) + 1 for last in right[:3]), span.start or end]))
     if first:
         yield from (one for size in (first, first - 1) if size for one in (_window(size), _blind(end, size)))
-        yield from _looking_back(clues)
+        yield from _looking_back()
         yield _best(clues, _window, 1, end)
 
 

@@ -1,23 +1,40 @@
-"""A matrix rounded to 8 bits or fewer."""
+"""One matrix, or all of them, rounded to 8 bits or fewer."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import torch
 
 from driftmatrix.explain.clues import Clues, Effort
-from driftmatrix.explain.hypothesis import Hypothesis
-from driftmatrix.models.edits import with_weight
-from driftmatrix.models.grids import Grid, Group
+from driftmatrix.explain.hypothesis import Hypothesis, resemblance
+from driftmatrix.models.change import Change
+from driftmatrix.models.edits import with_grid, with_weight
+from driftmatrix.models.grids import Grid, Group, Rule
+from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.models.traits import weight_of
+from driftmatrix.reference.weight_grid import closest_grid
 from driftmatrix.statement import state
 
 _MOST_AT_8_BITS = 0.15
 """The most error that 8 bits give, as a share of the module's output."""
+_RULES: tuple[Rule, ...] = ("peak", "span", "signed", "range", "zero_point")
+_FP8 = torch.float8_e4m3fn
+_USUAL = (
+    [WeightGrid(8, "row", rule) for rule in ("peak", "span", "zero_point")]
+    + [WeightGrid(8, 32), WeightGrid(8, "tensor"), WeightGrid(8, 128, "span")],
+    [WeightGrid(_FP8, group) for group in ("row", "tensor", "block")],
+    [WeightGrid(5, 32, rule) for rule in ("signed", "range")],
+    [WeightGrid(4, group, rule) for group in (32, 128, 64, "row") for rule in _RULES],
+)
+"""The grids that engines round a whole model to as they load it, in families that each cost about the same error."""
+_OF_A_SIZE = 6
+"""A family is tried if the error of its first grid is within this factor of live's."""
+_ALIKE = 0.25
+"""A grid whose effect has this cosine with live's error is near enough to be refined."""
 
 
-def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+def in_one_matrix(clues: Clues) -> Iterator[Hypothesis]:
     """Which way a weight rounds can depend on the dtype that the scale was computed in, so 16 bits are tried too."""
     thorough = clues.effort == Effort.ONE_SUSPECT
     names = ["INT8", "INT4", "FP8 e4m3", *["UINT4", "Q4_0", "UINT8"] * thorough]
@@ -29,3 +46,29 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
                 for dtype in (torch.float32, *[torch.bfloat16] * thorough):
                     rounded = with_weight(partial(Grid.named(name, group).rounded, dtype=dtype))
                     yield place.edited("weight_quantized", state("weight_quantized", grid=name, group=group), rounded)
+
+
+def in_every_matrix(clues: Clues) -> Iterator[Hypothesis]:
+    reference, evidence, span = clues.case.reference, clues.evidence, clues.span
+    if reference.weights.claim.weights or (span and {(span.shape.attending[0], side) for side in (0, 1)} - {*span.off}):
+        return
+    stored = reference.weights.stored(reference.cell.reference_device)
+
+    @cache
+    def change(grid: WeightGrid) -> Change:
+        return Change(with_grid(grid, stored), ("",), rounds=True)
+
+    if not evidence.accepts(change(_USUAL[0][0])):
+        return
+    likeness = cache(lambda grid: resemblance(change(grid), evidence))
+    for family in _USUAL if clues.effort >= Effort.DRIFT else [_USUAL[0][:2]]:
+        size = float((evidence.error - evidence.residual(change(family[0]))).norm() / evidence.error.norm())
+        if size > _OF_A_SIZE:
+            return  # and each later family is coarser
+        for start in (grid for grid in family if size > 1 / _OF_A_SIZE and likeness(grid) > _ALIKE):
+            grid = closest_grid(start, lambda one: -likeness(one))
+            name = f"INT{grid.levels}" if isinstance(grid.levels, int) else "FP8"
+            found = state("weight_quantized.all", grid=name, group=grid.group, declared=grid.key)
+            yield Hypothesis("weight_quantized", found, change(grid))
+            if likeness(grid) > 2 * _ALIKE:
+                return

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.hypothesis import Remainder
+from driftmatrix.explain.hypothesis import Remainder, resembles
 from driftmatrix.judge.bounds import BOUNDS, IMPROVEMENT
 from driftmatrix.judge.errors import HUGE
 from driftmatrix.judge.judgement import has_heads
@@ -153,6 +153,12 @@ class Span:
         if not change.computes:
             assert change.cache
             return self._where_it_helps(change.cache)
+        if (left := self._recomputed(change)) or not change.rounds:
+            return left
+        alike = resembles(change, self)
+        return self._against(self.live, self.oracle.kv, self._computed(self.floor, change)) if alike else None
+
+    def _recomputed(self, change: Change) -> Remainder | None:
         early = self.off[0][0] + 2
         if early < len(self.live):  # most hypotheses already fail in the first layers
             oracle, floor = (self._computed(side, change, early) for side in (self.oracle, self.floor))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.evidence.other_floor import other_rounding
-from driftmatrix.explain.hypothesis import Remainder, fall_of
+from driftmatrix.explain.hypothesis import Remainder, fall_of, resembles
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
 from driftmatrix.judge.judgement import step_errors
 from driftmatrix.judge.logits import Steps, counted_columns
@@ -24,7 +24,7 @@ _STEPS = 32
 """Output tokens that a projection uses. More would cost more, and add little."""
 _LEADING = 20
 """Where live shows all logits, a residual has this many of the oracle's best tokens at each step."""
-_FAR = 1e6
+_FAR, _ANY_FALL = 1e6, 1e-9
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,31 @@ class Projection(Output):
     """
 
     def least_fall(self, change: Change) -> float:
-        return PROJECTION.fall
+        return _ANY_FALL if self._resembles(change) else PROJECTION.fall
+
+    def remainder(self, change: Change) -> Remainder | None:
+        """Where live cannot meet a grid exactly, what is left is held against the grid's own error."""
+        case, count = self.case, len(self.case.live.tokens or ())
+        if fall_of(change, self) >= PROJECTION.fall and (left := super().remainder(change)):
+            return left
+        if self._resembles(change):
+            oracle = self.oracle_logits(Change(), count)
+            floor = self._logits(change, case.reference.floor_model(), case.yardstick.floor, count)
+        elif lenient := case.reference.without_found_grid():
+            oracle = self.oracle_logits(change, count)
+            floor = self._logits(change, lenient.oracle_model(), case.yardstick.oracle, count)
+        else:
+            return None
+        steps = self._steps(change, oracle, floor)
+        return Remainder(steps.ratios()[0].ratio) if steps and all(ratio.within for ratio in steps.ratios()) else None
+
+    def _resembles(self, change: Change) -> bool:
+        drifts = change.rounds and self.case.judgement.verdict == "drift"
+        return drifts and resembles(change, self)
+
+    def effect_of(self, logits: Tensor) -> Tensor:
+        """What it would add to `error` if the oracle's logits `[steps, vocab]` were these."""
+        return self.error - self._weighed(logits)
 
     @property
     def share(self) -> float:

@@ -64,6 +64,8 @@ def inspect(case: Case, with_cache: bool = True, explains: bool = True) -> Inspe
 
     Without `with_cache`, only the prefill is judged: a fault of storage would be blamed on the attention that read it.
     """
+    # Live may round a few weights otherwise than the grid that was found, which would convict every linear layer.
+    case = replace(case, reference=case.reference.without_found_grid() or case.reference)
     request, live, reference = case.request, case.live, case.reference
     layout, activations = case.layout, live.activations
     own = not case.route.offers(Replays)  # or else the output is the reference's

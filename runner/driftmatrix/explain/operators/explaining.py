@@ -107,7 +107,9 @@ def explain(case: Case, evidence: Convicted, from_cache: bool, failures: list[st
     own = [cause for cause in causes.CATALOGUE if cause.in_module]
     rounds = [[cause for cause in own if not cause.last_resort], [cause for cause in own if cause.last_resort]]
     if clues.modules("attention") and not from_cache:  # where faults of positions and masks show first
-        rounds.append([cause for cause in causes.CATALOGUE if not cause.in_module and cause.effort >= Effort.SLIGHT])
+        rounds.append(
+            [cause for cause in causes.CATALOGUE if cause.effort and not (cause.in_module or cause.last_resort)]
+        )
     searches = ([fit for fits in causes.search(clues, tried, every=True) for fit in fits] for tried in rounds)
     found = next(filter(None, searches), [])
     return _first_of_each([*equally_best(found, ratio_of), *found])

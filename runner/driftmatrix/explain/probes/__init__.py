@@ -11,7 +11,7 @@ from driftmatrix.explain.probes.plugin import plugin_probe
 from driftmatrix.explain.stages import Explanation, differs, explain
 from driftmatrix.plan.names import PROBES, RERUNS
 from driftmatrix.plan.plugins import plugins
-from driftmatrix.routes.abilities import HasSecond, Replays, Warms
+from driftmatrix.routes.abilities import HasFrontEnd, HasSecond, Replays, Warms
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import state
 
@@ -21,7 +21,7 @@ def run_probe(name: str, case: Case) -> Answer:
     try:
         if name not in PROBES:
             return plugin_probe(plugins("probes")[name].load(), case)
-        if case.request.sampler and name != "prefix_cache":
+        if case.request.sampler and name not in ("prefix_cache", "front_end"):
             raise DoesNotApplyError(state("sampled"))
         answer: Answer = import_module(f"{__name__}.{name}").probe(case)
     except DoesNotApplyError as refusal:
@@ -47,6 +47,8 @@ def investigate(case: Case, facts: Facts) -> tuple[Explanation, dict[str, Answer
     auto = listed == "auto" and case.cell.workload == "single"  # a rerun would not meet the cache that a workload made
     if auto and case.route.offers(Warms) is not None and case.request == case.requests[0]:
         asked |= {"prefix_cache"}  # so that a server that is wrong only on hits fails without being asked
+    if listed == "auto" and case.request == case.requests[0] and _tokenizer_is_unchecked(case):
+        asked |= {"front_end"}
     auto &= not (case.reference.large and case.judgement.verdict == "noise")  # too dear only to explain a rounding
     auto &= not (case.reference.cannot_decode and case.live.produced)  # those probes would decode
     answers = {}
@@ -58,3 +60,10 @@ def investigate(case: Case, facts: Facts) -> tuple[Explanation, dict[str, Answer
             if name in asked or answer.verdict != "skipped":
                 answers[name] = answer
     return explain(facts), answers
+
+
+def _tokenizer_is_unchecked(case: Case) -> bool:
+    """A server that takes only chats has tokenized every request itself."""
+    route = case.route
+    can_check = route.offers(HasFrontEnd) and route.form != "chat" and case.reference.tokenizer.spelling
+    return bool(can_check) and not route.session.cleared.has_tokenizer(case.cell)

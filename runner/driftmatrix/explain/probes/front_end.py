@@ -12,6 +12,7 @@ from driftmatrix.judge.tokens import first_difference
 from driftmatrix.prompts.chats import as_chat, rendered
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.routes.abilities import HasFrontEnd
+from driftmatrix.routes.forms import forms_of, text_of
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
@@ -35,14 +36,11 @@ def probe(case: Case) -> Answer:
     if not tokenizer.spelling:
         raise DoesNotApplyError(state("front_end.no_tokenizer"))
     request = replace(case.request, output=min(_STEPS, case.request.output), stop=frozenset(), declared=None, shares=0)
-    text = (
-        request.messages[-1][1] if request.messages else tokenizer.decode(request.ids, special=False).rstrip("\ufffd")
-    )
-    ways = {"text": replace(request, ids=tuple(tokenizer.encode(text)), messages=None)}
-    if tokenizer.has_template:
-        ways["chat"] = as_chat(request, text, tokenizer, case.route.thinking)
-    if route.form == "ids" and (split := tokenizer.spelling.split(request.ids)):
-        ways["ids"] = replace(case.request, ids=tuple(split), output=request.output, messages=None)
+    request = replace(request, in_workload=False)
+    ways = forms_of(request, tokenizer, route.form == "ids")
+    if tokenizer.has_template and case.cell.probes != "auto":  # a server may have another template on purpose
+        chat = as_chat(request, text_of(request, tokenizer), tokenizer, route.thinking)
+        ways = {"text": ways["text"], "chat": chat} | ways
     found = [_tried(case, way, one) for way, one in ways.items()]
     table: Table = [["sent as", "live's ids"]]
     table += [[one.way, one.said] for one in found]

@@ -29,6 +29,12 @@ class WeightGrid(Grid):
         levels = torch.float8_e4m3fn if kind == "fp8" else int(kind.removeprefix("int"))
         return cls(levels, int(group) if group else "row")
 
+    @property
+    def key(self) -> str:
+        """The value of `quant.weights` that declares it."""
+        kind = f"int{self.levels}" if isinstance(self.levels, int) else "fp8"
+        return f"{kind}:g{self.group}" if isinstance(self.group, int) else kind
+
     def weights_in(self, module: Any) -> Iterator[tuple[nn.Module, str, bool]]:
         """Each weight that it rounds: its module, its name, and whether it is stored as `[inputs, outputs]`."""
         head, embedding = module.get_output_embeddings(), module.get_input_embeddings()

@@ -13,6 +13,7 @@ from driftmatrix.errors import InputError, RouteError, suggest
 from driftmatrix.judge.tokens import first_end
 from driftmatrix.paths import local
 from driftmatrix.plan.cell import CELL_KEYS, digest
+from driftmatrix.plan.names import Precision
 from driftmatrix.plan.plugins import engine_source, plugins
 from driftmatrix.plan.route_options import OPTION_PREFIX
 from driftmatrix.records.types import Provenance
@@ -23,6 +24,7 @@ from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.routes.route import Ability, Route
 from driftmatrix.secret import unsealed
 from driftmatrix.trace import Exchanges, Prefilled, Request, Trace
+from driftmatrix.verdict import Basis
 
 _SHAPING = ("width", "padding", "batch", "context", "block_size", "device")
 """Keys that are not tested unless the engine names them."""
@@ -63,6 +65,9 @@ class EngineRoute(Route):
         if "generate" not in self._methods:
             raise RouteError(f"engine={self.cell.engine.name} has no method generate(prompts, steps). Add one.")
         provenance["devices"]["engine"] = f"Python {self._process().loaded['python']}"
+
+    def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
+        return (self.cell.precision, "given") if "precision" in self._signature["named"] else None
 
     def serve(self, requests: Sequence[Request]) -> Exchanges:
         for group in self._groups(requests):
@@ -161,6 +166,8 @@ class EngineRoute(Route):
         arguments = {
             key: cell.value(key) for key in named if key in CELL_KEYS and cell.applies(key) and key != "engine"
         }
+        if "precision" in arguments:
+            arguments["precision"] = cell.precision  # which is never `auto`
         if "model" in arguments:
             arguments["model"] = str(self.session.weights.checkpoint.path)
         if "context" in arguments and not cell.context:

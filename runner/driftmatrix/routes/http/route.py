@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from driftmatrix.errors import RouteError
+from driftmatrix.judge.judgement import prompt_change
+from driftmatrix.plan.names import Precision
 from driftmatrix.prompts.chats import as_chat
 from driftmatrix.records.types import Provenance, Record
 from driftmatrix.routes.answer import without_nulls
+from driftmatrix.routes.forms import forms_of
 from driftmatrix.routes.http import DIALECTS, Ask, Endpoint, Reply, Server, connect
 from driftmatrix.routes.http.recall import same_answer
 from driftmatrix.routes.http.reply import Form
@@ -18,10 +21,12 @@ from driftmatrix.routes.route import Route
 from driftmatrix.secret import scrubbed, unsealed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import KNOWN_BY, Exchange, Exchanges, Request, Trace
-from driftmatrix.verdict import VERDICTS
+from driftmatrix.verdict import VERDICTS, Basis
 
 _GREETING = "Hello there"
 """The text that is sent to find out what a server takes. No prompt starts with it, so it warms no cache."""
+_DTYPES: dict[str, Precision] = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+"""A server that reports FP32 may still multiply in TF32, so there its error decides."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class ServerRoute(Route):
 
     def start(self, provenance: Provenance) -> None:
         provenance["server"] = self._describe()
+
+    def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
+        reported = _DTYPES.get(provenance["server"].get("dtype", "").removeprefix("torch."))
+        return (reported, "reported") if reported else None
 
     @property
     def form(self) -> Form:
@@ -73,16 +82,26 @@ class ServerRoute(Route):
 
     def still_answers(self, record: Record) -> bool:
         """Asks for the start of the record's worst request again. That cannot vouch for a second server, a sampled
-        output, or a tokenizer and template.
+        output, or a template.
         """
         then = min(record["requests"], key=lambda request: VERDICTS.index(request["verdict"]))
         count = min(KNOWN_BY, len(then["live"]["ids"])) or self.cell.output  # text cannot be cut
-        if self.second() or then["sampler"] or any(probe["probe"] == "front_end" for probe in record["probes"]):
+        front = [probe["verdict"] for probe in record["probes"] if probe["probe"] == "front_end"]
+        if self.second() or then["sampler"] or (front and (self.cell.probes != "auto" or front == ["drift"])):
             return False
         if self.session.once(self.cell.server, self._describe_if_up) != record["provenance"]["server"]:
             return False
         ((_, now),) = self.serve([Request("recall", tuple(then["prompt_ids"]), count)])
-        return same_answer(then, now, count)
+        return same_answer(then, now, count) and (not front or self._keeps_our_ids(then["prompt_ids"]))
+
+    def _keeps_our_ids(self, ids: Sequence[int]) -> bool:
+        """Whether the server still shows nothing but our own ids, or their number, in the forms of `front_end`."""
+        for way, sent in forms_of(Request("recall", tuple(ids), 1), self.session.tokenizer, self.form == "ids").items():
+            with suppress(RouteError):  # a form that it refuses shows nothing
+                trace = self.through_front(sent, "text") if way == "text" else next(self.serve([sent]))[1]
+                if prompt_change(sent, trace):
+                    return False
+        return True
 
     def _describe_if_up(self) -> dict[str, str] | None:
         try:

@@ -13,6 +13,8 @@ from driftmatrix.kv.file import Dump
 from driftmatrix.kv.safetensors_file import SafetensorsFile, check_checksums
 from driftmatrix.paths import local
 from driftmatrix.plan.cell import Cell
+from driftmatrix.plan.names import PRECISIONS, Precision
+from driftmatrix.records.types import Provenance
 from driftmatrix.routes.recorded.kv_file import KvFileRoute
 from driftmatrix.routes.recorded.log import LogRoute
 from driftmatrix.routes.recorded.route import RecordedRoute
@@ -21,6 +23,7 @@ from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Exchanges, Request, Trace
 from driftmatrix.trace.file import FORMAT, Activations, answer_in
+from driftmatrix.verdict import Basis
 
 
 def open_traces(cell: Cell, session: Session) -> Route:
@@ -71,12 +74,13 @@ class TraceFileRoute(RecordedRoute):
         return None
 
     def notes(self) -> list[Statement]:
-        stated = self._file.metadata.get("precision", self.cell.precision)
-        return (
-            []
-            if stated == self.cell.precision
-            else [state("note.precision", stated=stated[:20], claimed=self.cell.precision)]
-        )
+        stated, claimed = self._file.metadata.get("precision"), self.cell.value("precision")
+        differs = stated in PRECISIONS and claimed not in ("auto", stated)
+        return [state("note.precision", stated=stated, claimed=claimed)] * differs
+
+    def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
+        """`bf16` says nothing, since it was once written wherever no precision was given."""
+        return next(((one, "reported") for one in PRECISIONS[1:] if one == self._file.metadata.get("precision")), None)
 
     def recorded(self) -> Exchanges:
         file, shape = self._file, self.session.weights.shape

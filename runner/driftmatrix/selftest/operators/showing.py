@@ -1,14 +1,14 @@
 """What the route under test shows of its activations: all of them, some under names of its own, or one a layer."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from driftmatrix.selftest.planted import PlantedRoute
-from driftmatrix.trace import Exchanges, Request
+from driftmatrix.trace import Request, Trace
 
 Shown = Mapping[str, Tensor]
 _IN_LAYER = re.compile(r"[\w.]+?\.(\d+)(?:\.(.+))?")
@@ -50,8 +50,6 @@ WAYS: dict[str, Callable[[Shown, int], Shown]] = {
 class ShowingRoute(PlantedRoute):
     way: str
 
-    def serve(self, requests: Sequence[Request]) -> Exchanges:
-        for request in requests:
-            trace = self.observed(request)
-            shown = WAYS[self.way](trace.activations, self.session.weights.shape.head_dim)
-            yield request, replace(trace, activations=shown)
+    def observed(self, request: Request) -> Trace:
+        trace = super().observed(request)
+        return replace(trace, activations=WAYS[self.way](trace.activations, self.session.weights.shape.head_dim))

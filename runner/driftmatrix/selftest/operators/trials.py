@@ -39,7 +39,7 @@ def module_trials(cell: Cell, session: Session, healthy: int, faults: int, seed:
     rng = random.Random(seed)
     prompts, trials = shuffled_prompts(cell, session, rng), []
     model = session.weights.reference(cell.precision, cell.reference_device).module
-    plain = cell.but(requests=1, activations=True, width=None, padding="none")
+    plain = cell.but(requests=1, activations="auto", width=None, padding="none")
     for fault in islice(filter(None, (draw(rng, model, turn) for turn in count())), faults):
         request, way = rng.choice(prompts), rng.choice(list(WAYS))
         where = "prefill" if fault.kind == "one token" else rng.choice(["both"] * 4 + ["prefill", "decode"])
@@ -59,7 +59,8 @@ def module_trials(cell: Cell, session: Session, healthy: int, faults: int, seed:
         request, name = rng.choice(prompts), variations[turn % len(variations)]
         way = "every module" if name == "the graph" else rng.choice(list(WAYS))  # the graph has its own names
         shaped = plain.but(
-            width=rng.randint(len(request.ids) // 4, 2 * len(request.ids) // (2 if name == "pieces" else 1))
+            activations=True,  # or a run that is bit-equal to the reference would not be asked for them
+            width=rng.randint(len(request.ids) // 4, 2 * len(request.ids) // (2 if name == "pieces" else 1)),
         )
         no_fault = Fault(f"healthy: {name}; shown: {way}")
         trials.append(ModuleTrial(None, no_fault, shaped.but(**_HEALTHY[name]), [request], way))

@@ -1,4 +1,4 @@
-"""Records a long healthy log from a real llama-server, and shows how far the worst of its requests go.
+"""Records a long healthy log from a real Ollama, and shows how far the worst of its requests go.
 
     python -m benchmarks.large_log record FILE [--requests 5000] [--kind f16]
     python -m benchmarks.large_log judge FILE
@@ -26,27 +26,28 @@ from driftmatrix.routes import make_route
 from driftmatrix.session import Session
 from driftmatrix.trace import Request
 from driftmatrix.wording import words
-from tests.llama_server import serving
-
-SLOTS = 64
+from tests.text_servers import ollama
 
 
 def record(session, file, count, kind):
-    """Each prompt is 1 to 24 tokens from anywhere in the bundled passages. A third show only the chosen logprob."""
-    rng = random.Random(kind)
+    """Each prompt is 1 to 32 tokens from anywhere in the bundled passages. A third show only the chosen logprob."""
+    rng, written = random.Random(kind), 0
     texts = [session.tokenizer.encode(one.text) for name in ("plain", "holdout") for one in load_prompts(name)]
-
-    def request(number):
-        start = rng.randrange(len(text := rng.choice(texts)) - 1)
-        return Request(str(number), tuple(text[start : start + rng.randint(1, 24)]), rng.choice([1, 4, 8, 16]))
-
-    with serving(kind, slots=SLOTS, context=256, flags=["--cache-ram", 0]) as url, file.open("w") as log:
-        route = make_route(Cell(SMALL).but(server="llamacpp", concurrency=SLOTS, **{"server.url": url}), session)
-        for start in range(0, count, 1000):
-            for asked, trace in route.serve([request(number) for number in range(start, min(start + 1000, count))]):
+    with ollama(session.out, kind=kind) as keys, file.open("w") as log:
+        cell = Cell(SMALL).but(server="ollama", eos="stop", **{"server.url": keys["server_url"]})
+        (route := make_route(cell, session)).start({})
+        while written < count:
+            start = rng.randrange(len(text := rng.choice(texts)) - 1)
+            ids, output = tuple(text[start : start + rng.randint(1, 32)]), rng.choice([1, 4, 8, 16])
+            if session.tokenizer.text_of(ids) is None:  # it was cut where no text is
+                continue
+            ((asked, trace),) = route.serve([Request("", ids, output, session.tokenizer.eos_ids)])
+            if trace.tokens and trace.top and trace.assumed is None:  # a log has ids, and Ollama names tokens by text
                 chosen = [top.get(token) for token, top in zip(trace.tokens, trace.top, strict=True)]
-                shown = {"logprobs": chosen} if rng.random() < 1 / 3 and all(chosen) else {"top_logprobs": trace.top}
+                is_brief = rng.random() < 1 / 3 and None not in chosen
+                shown = {"logprobs": chosen} if is_brief else {"top_logprobs": trace.top}
                 print(json.dumps({"prompt_ids": asked.ids, "output_ids": trace.tokens, **shown}), file=log, flush=True)
+                written += 1
 
 
 def judge(session, file):

@@ -38,6 +38,8 @@ FAULTY = {
     "scaling-4": ("f16", ["--rope-scaling", "linear", "--rope-scale", 4]),
     "epsilon-0.001": ("f16", ["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.001"]),
     "kv-q4_0": ("f16", ["--cache-type-k", "q4_0", "--cache-type-v", "q4_0", "--flash-attn", "on"]),
+    "kv-q8_0": ("f16", ["--cache-type-k", "q8_0", "--cache-type-v", "q8_0", "--flash-attn", "on"]),
+    "weights-q4_k_m": ("q4_k_m", []),
     "weights-q4_0": ("q4_0", []),
 }
 
@@ -94,7 +96,7 @@ def main():
             else:
                 kind, flags = (HEALTHY | FAULTY)[name]
                 url = stack.enter_context(serving(kind, flags=flags))
-                cell, route = Cell(model).but(server="llamacpp", **{"server.url": url}), make_route
+                cell, route = Cell(model).but(server="llamacpp", precision="auto", **{"server.url": url}), make_route
 
             def make(cell=cell, route=route, session=session, **keys):
                 return route(cell.but(**keys), session)

@@ -126,6 +126,16 @@ class Hookable(Hidden):
         self.model = self._held[0]
 
 
+class Chosen(Hidden):
+    def _shown(self, tokens, logits, _cache):
+        return as_logprobs(tokens, logits, 0)
+
+
+class Ids(Hidden):
+    def _shown(self, tokens, _logits, _cache):
+        return {"output_ids": tokens}
+
+
 class WithCache(Hidden):
     def _shown(self, tokens, logits, cache):
         return {"output_ids": tokens, "logits": logits, "kv": [(one.keys[0], one.values[0]) for one in cache.layers]}

@@ -34,11 +34,11 @@ def checkpoint(folder, wrong):
 
 
 @contextmanager
-def ollama(folder, wrong=False):
+def ollama(folder, wrong=False, kind="q8_0"):
     program = shutil.which("ollama", path=TOOLS / "ollama" / "bin") or pytest.fail("Run `make ollama` first.")
     port = free_port()
     environment = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(folder), **QUIET}
-    model = gguf("q8_0_wrong_rope" if wrong else "q8_0")
+    model = gguf("q8_0_wrong_rope" if wrong else kind)
     (folder / "Modelfile").write_text(f"FROM {model}\nPARAMETER num_thread 1\nPARAMETER num_ctx 512\n")
     with running([program, "serve"], port, "/api/version", **environment) as url:
         create = [program, "create", "smollm2", "-f", folder / "Modelfile"]

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.cells import audit, cli, live_rows
-from tests.stock_engine import logged
+from tests.stock_engine import as_logprobs, built, decoded, logged
 
 pytestmark = pytest.mark.usefixtures("engines_inline")
 ENGINE = "tests.stock_engine"
@@ -163,3 +164,14 @@ def test_the_summary_says_what_live_was_judged_against_and_an_old_folder_still_p
     changes = json.loads(cli("audit", tmp_path / "new", "--baseline", tmp_path / "old", "--format", "json").stdout)
     assert not [one for one in changes["changes"] if one["change"].startswith("only")]
     assert changes["differing_keys"] == {"precision": {"old": ["bf16"], "new": ["auto"]}}
+
+
+def test_bf16_logprobs_after_a_temperature_of_two_are_not_taken_for_fp16(tiny, tmp_path):
+    module, lines = built(tiny(), "bfloat16"), []
+    for ids in torch.randint(3, 250, (3, 20), generator=torch.Generator().manual_seed(0)).tolist():
+        tokens, logits, _ = decoded(module, ids, 24)
+        lines.append(
+            json.dumps({"prompt_ids": ids, "temperature": 2, "top_k": 1, **as_logprobs(tokens, logits / 2, 20)})
+        )
+    (tmp_path / "log.jsonl").write_text("\n".join(lines))
+    assert judged(audit(tiny(), file=str(tmp_path / "log.jsonl"), recorded=True))[:2] == ("noise", "bf16")

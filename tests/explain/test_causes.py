@@ -283,7 +283,7 @@ def test_qwen3_without_its_norms_and_a_window_off_by_one_are_named(tiny, tmp_pat
 
     qwen, mistral = Bench(tiny("qwen3"), tmp_path), Bench(tiny("mistral"), tmp_path)
     assert qwen.audited(qwen.kv(edit=skip))["cause"] == "qk_norm"
-    assert "window of 13" in mistral.audited(mistral.kv(config={"sliding_window": 13}))["finding"]
+    assert "sliding window has 13 tokens" in mistral.audited(mistral.kv(config={"sliding_window": 13}))["finding"]
 
 
 def test_learned_positions_are_fitted_too(tiny, tmp_path):

@@ -214,7 +214,10 @@ def test_a_borderline_prompt_slot_does_not_take_the_blame_for_a_clear_decode_fau
         return kv
 
     nudges = (partial(scaled, 1 + percent / 100) for percent in range(4, 16))
-    nudge = next(one for one in nudges if audit(tiny(), planted(cache=one), requests=1)["verdict"] == "inconclusive")
+    firsts = ((one, audit(tiny(), planted(cache=one), requests=1, activations=False)["requests"][0]) for one in nudges)
+    nudge = next(
+        one for one, first in firsts if any(ratio["ratio"] > ratio["bound"] > ratio["low"] for ratio in first["ratios"])
+    )
     record = audit(tiny(), planted(cache=nudge, decoder=with_positions(lambda p: p + 1)), requests=1)
     assert (record["stage"], record["cause"]) == ("decode", "positions")
 

@@ -88,7 +88,9 @@ def test_a_fault_of_computation_is_named_and_fitted(tiny, tmp_path, fault, cause
 
 
 def test_a_fault_under_the_bound_is_found_by_its_pattern(tiny, tmp_path):
-    record = audit(tiny(), **log_of(tiny(), tmp_path, **rope(rope_theta=45000.0), dtype=torch.float32))
+    record = audit(
+        tiny(), **log_of(tiny(), tmp_path, **rope(rope_theta=45000.0), dtype=torch.float32), precision="bf16"
+    )
     ratios = [ratio for request in record["requests"] for ratio in request["ratios"]]
     assert all(ratio["ratio"] < ratio["bound"] for ratio in ratios)
     assert (record["verdict"], cause_in(record)["parameters"]["base"]) == ("drift", pytest.approx(45000, rel=0.01))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from driftmatrix.check import searches
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.models import linear, weights
 from driftmatrix.models.continuation import READS
@@ -98,12 +99,24 @@ def test_a_fault_is_named_as_in_the_whole_model(tiny, tmp_path):
     assert both(tiny(), **log_of(tmp_path / "log.jsonl", tiny(), wrong, 16, 1))["cause"] == "rope_theta"
 
 
-def test_a_large_cell_reads_each_layer_once_for_all_its_requests(tiny, tmp_path, monkeypatch):
-    keys, reads, read = log_of(tmp_path / "log.jsonl", tiny(), load(tiny()), 16, 5), Counter(), CheckpointParts.read
-    monkeypatch.setattr(CheckpointParts, "read", lambda own, part: reads.update([part]) or read(own, part))
-    monkeypatch.setattr(reference, "LARGE", 0)
-    record = audit(tiny(), reference_stream=True, **keys)
+def reads_of(model, tmp_path, monkeypatch, requests, **keys):
+    """How often each part of the weights is read for a healthy log."""
+    keys |= log_of(tmp_path / "log.jsonl", model, load_any(model, torch.float32), 16, requests)
+    reads, read = Counter(), CheckpointParts.read
+    session.cache_clear()
+    with monkeypatch.context() as patched:
+        patched.setattr(CheckpointParts, "read", lambda own, part: reads.update([part]) or read(own, part))
+        patched.setattr(reference, "LARGE", 0)
+        record = audit(model, reference_stream=True, **keys)
     assert (record["verdict"], "the reference did not decode" in record["finding"]) == ("noise", True)
+    return reads
+
+
+def test_a_large_cell_reads_each_layer_once_for_all_its_requests(tiny, tmp_path, monkeypatch):
+    few, many = (reads_of(tiny(), tmp_path, monkeypatch, requests) for requests in (3, 12))
+    assert few == many
+    monkeypatch.setattr(searches, "sharpness", lambda _case: None)
+    reads = reads_of(tiny(), tmp_path, monkeypatch, 5, precision="bf16")  # far under its floor, so nothing is sought
     assert [reads[layer] for layer in range(3)] == [1, 1, 1]
 
 
@@ -150,11 +163,8 @@ def test_a_large_cell_still_finds_a_fault_under_the_bounds(tiny, tmp_path, monke
 
 @pytest.mark.parametrize(("family", "times"), [("deepseek_v3", 1 + READS), ("qwen3_next", 2 + READS)])
 def test_other_models_are_read_as_often_as_the_docs_say(any_model, tmp_path, monkeypatch, family, times):
-    model, reads, read = any_model(family), Counter(), CheckpointParts.read
-    keys = log_of(tmp_path / "log.jsonl", model, load_any(model, torch.float32), 16, 3)
-    monkeypatch.setattr(CheckpointParts, "read", lambda own, part: reads.update([part]) or read(own, part))
-    monkeypatch.setattr(reference, "LARGE", 0)
-    assert (audit(model, reference_stream=True, **keys)["verdict"], reads[1]) == ("noise", times)
+    monkeypatch.setattr(searches, "sharpness", lambda _case: None)
+    assert reads_of(any_model(family), tmp_path, monkeypatch, 3, precision="bf16")[1] == times
 
 
 def test_passes_in_step_share_one_copy_of_a_weight_on_a_grid(tiny, tmp_path, monkeypatch):

@@ -28,15 +28,14 @@ def stock(tiny, fault, **keys):
 @pytest.mark.parametrize(
     ("fault", "activations", "hooked", "operator"),
     [
-        (False, "auto", 0, None),
+        (False, "auto", 1, None),
+        (False, False, 0, None),
         (False, True, 1, None),
         (True, "auto", 1, "model.layers.1.mlp.act_fn"),
         (True, False, 0, None),
     ],
 )
-def test_a_torch_engine_is_hooked_for_one_request_when_it_drifts_or_on_request(
-    tiny, fault, activations, hooked, operator
-):
+def test_a_torch_engine_is_hooked_for_one_request_unless_that_is_turned_off(tiny, fault, activations, hooked, operator):
     calls(tiny).write_text("")
     record = stock(tiny, fault, input=20, requests=3, concurrency=3, activations=activations)
     assert calls(tiny).read_text().splitlines() == ["3 False", *["1 True"] * hooked]
@@ -123,9 +122,13 @@ def test_activations_settle_a_mixture_of_experts_that_a_flip_left_in_doubt(tiny,
     monkeypatch.setattr(judging, "despite_flips", lambda judgement, _flipped: judgement)
     for output in (8, 32, 48, 64):  # which request meets such a flip depends on the CPU's kernels
         keys = {"prefill_precision": "fp32", "input": 60, "output": output, "requests": 12}
-        if doubtful := [one for one in audit(tiny("mixtral"), **keys)["requests"] if one["verdict"] == "inconclusive"]:
+        if doubtful := [
+            one
+            for one in audit(tiny("mixtral"), activations=False, **keys)["requests"]
+            if one["verdict"] == "inconclusive"
+        ]:
             break
-    record = audit(tiny("mixtral"), activations=True, **keys)
+    record = audit(tiny("mixtral"), **keys)
     (settled,) = (one for one in record["requests"] if one["modules"])
     assert settled["name"] in [one["name"] for one in doubtful]
     assert (settled["verdict"], "near ties between experts" in settled["finding"]) == ("noise", True)

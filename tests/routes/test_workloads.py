@@ -112,7 +112,7 @@ def test_a_sampled_cell_gets_a_warm_request_too(tiny, fake):
     sampled = SHORT | {"temperature": 0.8, "probes": "auto"}
     with fake("vllm") as healthy, fake("vllm", warm_engine=engine_of(tiny(), 500.0)) as wrong:
         good, bad = (audited(tiny, server, **sampled) for server in (healthy, wrong))
-    assert (good["verdict"], [probe["verdict"] for probe in good["probes"]]) == ("noise", ["noise"])
+    assert (good["verdict"], [probe["verdict"] for probe in good["probes"]]) == ("noise", ["noise", "noise"])
     assert (bad["verdict"], "only on a cache hit" in bad["finding"]) == ("drift", True)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
 
 from driftmatrix.audit.row import Row
 from driftmatrix.audit.text import count
@@ -13,7 +14,6 @@ from driftmatrix.plan.shell import rerun_command
 from driftmatrix.records.types import EdgeRecord
 from driftmatrix.secret import scrubbed
 from driftmatrix.verdict import Basis
-from driftmatrix.wording import percent
 
 _BASES: dict[Basis, str] = {
     "stated": "as stated",
@@ -44,7 +44,7 @@ def judged_against(live: Sequence[Row]) -> Iterator[str]:
 def sharpest(passing: Sequence[Row]) -> Iterator[str]:
     found = [one for row in passing if row.head and (one := row.head["sharpness"])]
     if same := [one["size"] for one in found if one["fault"] == min(one["fault"] for one in found)]:
-        fault, (least, most) = _FAULTS[min(one["fault"] for one in found)], map(percent, (min(same), max(same)))
+        fault, (least, most) = _FAULTS[min(one["fault"] for one in found)], map(_percent, (min(same), max(same)))
         size = least if least == most else f"{least} to {most}, by cell,"
         yield f"The evidence would have shown {fault} being {size} too large."
 
@@ -74,3 +74,7 @@ def _how(row: Row, edge: EdgeRecord) -> str:
             )
             return f"{room}: {scrubbed(rerun_command(cell))}"
     return "Record a longer request to reach it."
+
+
+def _percent(share: float) -> str:
+    return f"{Decimal(f'{100 * share:.2g}'):f} %"

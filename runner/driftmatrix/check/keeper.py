@@ -38,10 +38,11 @@ class Keeper:
             fields["trace_files"] = [self.trace(index, request, live)]
         return fields
 
-    def inspected(self, case: Case, _inspection: Inspection) -> dict[str, object]:
-        """A run that was made only to show its activations is kept too."""
+    def inspected(self, case: Case, inspection: Inspection) -> dict[str, object]:
+        """A run that was made only to show its activations is kept too, if they were asked for or show a fault."""
         index = self._index(case)
-        if not (self.cell.keep_traces and case.live.activations):
+        is_wanted = self.cell.activations is True or inspection.faults or case.judgement.verdict == "drift"
+        if not (self.cell.keep_traces and case.live.activations and is_wanted):
             return {}
         if index not in self._with_activations:
             self.trace(index, case.request, case.live)

@@ -10,6 +10,7 @@ from driftmatrix.check.result import RequestResult
 from driftmatrix.check.runs import Runs, run_live
 from driftmatrix.checkpoint.stated import position_limit
 from driftmatrix.errors import InputError
+from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.prompts.sources import load_prompts
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import state
@@ -32,7 +33,7 @@ def with_more_evidence(route: Route, results: list[RequestResult], pool: Pool, c
         is_open = all(one.verdict not in ("drift", "error") for one in pooled)
         return [own for own, one in zip(results, pooled, strict=True) if is_open and _doubt(one)]
 
-    longer = {one.request: _longer(route, one.request) for one in doubtful()[:REQUESTS]}
+    longer = {one.request: _longer(route, one.request) for one in list(filter(_wants_tokens, doubtful()))[:REQUESTS]}
     more = _served(route, [new for old, new in longer.items() if new.output > old.output], check)
     passed = {one.request for one in more if one.verdict in ("noise", "exact")}
     results = [
@@ -44,8 +45,15 @@ def with_more_evidence(route: Route, results: list[RequestResult], pool: Pool, c
         more = _served(route, _other_prompts(route, max(len(one.ids) for one in left)), check)
         if len(more) > 1 and all(one.verdict in ("noise", "exact") for one in more):
             results = [_settled(one, "prompts", len(more)) if one.request in left else one for one in results]
+        elif len(more) > 2 and all(_doubt(one) == "near_bound" for one in more):
+            results = [_recurring(one, len(more)) if one.request in left else one for one in results]
         results += more
     return results
+
+
+def _wants_tokens(result: RequestResult) -> bool:
+    """An excess at one position would only come again in a longer output."""
+    return result.decision.reason is not None and result.decision.reason.values.get("pooled") is not False
 
 
 def _doubt(result: RequestResult) -> str | None:
@@ -56,6 +64,15 @@ def _doubt(result: RequestResult) -> str | None:
 def _settled(result: RequestResult, by: str, count: int) -> RequestResult:
     reason = state("within.more", by=by, count=count)
     return result.adding(Finding("noise", reason, (reason,), settles=_DOUBTS))
+
+
+def _recurring(result: RequestResult, count: int) -> RequestResult:
+    if _doubt(result) != "near_bound" or not (doubt := result.decision.reason):
+        return result
+    reason = state("recurs", ratio=doubt.values["ratio"], count=count)
+    return result.adding(
+        Finding("drift", reason, (reason,), stage="unexplained", cause=Diagnosis("unexplained", reason))
+    )
 
 
 def _longer(route: Route, request: Request) -> Request:

@@ -33,7 +33,7 @@ from driftmatrix.statement import Statement, state
 
 _WITNESSES = 2
 """Other requests on which a fault under the bounds must show too."""
-_MANY = 128
+MANY = 128
 """In so many values, no change resembles live's error by chance."""
 _GROSS = 0.15
 """From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
@@ -241,7 +241,7 @@ def fall_under_the_bounds(evidence: Projection, has_witnesses: bool) -> float:
     assert case.judgement.steps
     if case.reference.shape.chooses and not has_witnesses:
         return math.inf
-    is_thin = len(case.judgement.steps.index) < ENOUGH or not (has_witnesses or len(evidence.error) >= _MANY)
+    is_thin = len(case.judgement.steps.index) < ENOUGH or not (has_witnesses or len(evidence.error) >= MANY)
     return PROJECTION.decisive if is_thin else PROJECTION.fall
 
 
@@ -256,7 +256,7 @@ def _holds(change: Change, fall: float, evidence: Projection, others: Iterable[C
     usable = (Projection(other) for other in others if other.judgement.steps and other.judgement.by_size)
     witnesses = list(islice(usable, _WITNESSES))
     if judgement.verdict == "drift":
-        return resembles(change, *witnesses) if witnesses else len(evidence.error) >= _MANY
+        return resembles(change, *witnesses) if witnesses else fall >= PROJECTION.fall and len(evidence.error) >= MANY
     if fall < fall_under_the_bounds(evidence, bool(witnesses)):
         return False
     if not witnesses:

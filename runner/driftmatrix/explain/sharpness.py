@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.diagnosis import fall_under_the_bounds, output_may_tell
+from driftmatrix.explain.diagnosis import MANY, fall_under_the_bounds, output_may_tell
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.judge.judgement import cache_errors, has_heads, step_errors
 from driftmatrix.judge.logits import choice_ratio
@@ -59,8 +59,13 @@ def _least(case: Case, faulty: Trace, is_searched: bool) -> float:
         for one, before in zip(shown, own, strict=False)
         if one.low > 0 and (one.name in ("logits", "layer") or not case.yardstick.experts)
     ]
-    if is_searched and faulty.logits is not None and output_may_tell(case):
-        evidence = Projection(case)
+    # In few values, whether the search finds a fault depends too much on the draw to be counted on.
+    if (
+        is_searched
+        and faulty.logits is not None
+        and output_may_tell(case)
+        and len((evidence := Projection(case)).error) >= MANY
+    ):
         effect = evidence.effect_of(faulty.logits).norm().clamp(min=1e-30)
         fall = fall_under_the_bounds(evidence, len(case.requests) > 1)
         needed.append(math.sqrt(fall**2 - 1) * float(evidence.error.norm() / effect))

@@ -16,6 +16,8 @@ _NARROW: tuple[Precision, ...] = ("bf16", "fp16")  # a BF16 value of a usual siz
 _ENOUGH_GAPS, _MOST_GAPS, _NEAR = 16, 0.9, 1 / 16
 """Logits lie on a grid if, of at least so many gaps between them, this share is within `_NEAR` steps of a whole number
 of steps. A gap is that near by chance one time in eight."""
+_LEAST_LOGIT = 0.125
+"""Near zero, a step of the grid is too short to be seen in a logprob."""
 
 
 def grid_of(tensors: Iterable[Tensor]) -> Precision | None:
@@ -40,13 +42,16 @@ def grid_behind(top: Sequence[Mapping[int, float]], oracle: Tensor) -> Precision
             gaps.append(listed[best] - listed[token])
             sizes.append(min(abs(float(row[best])), abs(float(row[token]))))
     binades = (0.9 * torch.tensor(sizes, dtype=torch.float64)).log2().floor().exp2()  # live's may be a little smaller
-    for precision in _NARROW:
-        steps = (torch.tensor(gaps, dtype=torch.float64) / (binades * torch.finfo(NUMERICS[precision].head).eps))[
-            binades >= 0.125
-        ]
-        if len(steps) >= _ENOUGH_GAPS and ((steps - steps.round()).abs() < _NEAR).double().mean() >= _MOST_GAPS:
-            return precision
-    return None
+    spans = (torch.tensor(gaps, dtype=torch.float64) / binades)[binades >= _LEAST_LOGIT]
+
+    def lie_on(step: float) -> bool:
+        return bool(((spans / step - (spans / step).round()).abs() < _NEAR).double().mean() >= _MOST_GAPS)
+
+    coarse, fine = (torch.finfo(NUMERICS[precision].head).eps for precision in _NARROW)
+    if len(spans) < _ENOUGH_GAPS or (not lie_on(fine) and not lie_on(coarse)):
+        return None
+    # BF16 logits that were divided by a temperature of 2 or 4 lie on the grid of FP16, but only on its even points.
+    return "bf16" if lie_on(2 * fine) or lie_on(coarse) else "fp16"
 
 
 def head_grid(live: Trace, oracle: Tensor) -> Precision | None:

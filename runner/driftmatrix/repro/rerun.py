@@ -26,11 +26,17 @@ class Run:
 
 def run_once(cell: Cell, session: Session) -> Run:
     planned: PlannedCell = {"id": digest(values := cell.values()), "fingerprint": "", "cell": values}
-    inspected: list[Inspection] = []
+    inspected: dict[str, Inspection] = {}  # by precision, since a cell may be checked at two
     started = time.perf_counter()
     try:
-        result = check_cell(make_route(cell, session), inspected=lambda _case, found: inspected.append(found))
-        return Run(to_record(planned, result, session.tokenizer, time.perf_counter() - started), *inspected)
+        result = check_cell(
+            make_route(cell, session),
+            inspected=lambda case, found: inspected.update({case.cell.floor_precision: found}),
+        )
+        return Run(
+            to_record(planned, result, session.tokenizer, time.perf_counter() - started),
+            inspected.get(result.provenance["precision"]["floor"]),
+        )
     except Exception as error:
         return Run(error_record(planned, describe(error)))
 

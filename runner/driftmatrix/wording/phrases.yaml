@@ -55,6 +55,9 @@ within.ids: >-
 within.more: >-
   At first there was too little evidence to call it, so live {% if by == 'tokens' %}ran the prompt again for {{ count }} output
   tokens{% else %}ran {{ count }} other prompts{% endif %}. The error there is only rounding.
+recurs: >-
+  The error is {{ ratio }}. That alone is too near the bound to call, but live is over a bound on all of {{ count }} other
+  prompts too.
 together: >-
   No one request is clearly wrong, but most of the {{ count|number(',') }} are over the bound: the median error is {{
   ratio|times }} what rounding gives.

@@ -75,7 +75,9 @@ RUNS = {
 
 def varied(run, cell, rng):
     if run.server:
-        return cell.but(concurrency=rng.choice([1, 2]))
+        return cell.but(
+            concurrency=rng.choice([1, 2]), eos="continue" if cell.server.name in ("llamacpp", "vllm") else "stop"
+        )
     if run.engine is not None:
         return cell.but(engine=f"examples/{run.engine}engine.py:Engine", concurrency=2, width=32)
     cell = cell.but(width=rng.choice([32, 48, 64]), padding=rng.choice(["right", "left", "none"]), concurrency=2)

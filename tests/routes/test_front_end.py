@@ -151,3 +151,13 @@ def test_the_reproducer_of_a_chat_only_server_sends_the_chat_that_failed(speaker
         done = cli("repro", "run", "reruns=2", "out=bug", cwd=tmp_path)
     assert "fails the same way" in done.stderr.partition("Rerun 2")[0], done.stderr
     assert json.loads((tmp_path / "bug" / "repro.json").read_text())["prompt_ids"] == ids
+
+
+@pytest.mark.llama
+def test_a_real_server_that_follows_tokenizer_json_where_transformers_does_not_is_healthy(tmp_path):
+    """Before a digit, tokenizer.json makes one token of two line breaks, and the class in transformers makes two."""
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"text": "The rules are these.\n\n1. Be kind.\n\n2. Be brief."}))
+    with serving("q8_0") as url:
+        keys = {"prompts": str(tmp_path / "prompts.jsonl"), "input": None, "requests": 1, "probes": "auto"}
+        record = audit(SMOLLM2, server="llamacpp", server_url=url, **keys)
+    assert [one["verdict"] for one in record["probes"] if one["probe"] == "front_end"] == ["noise"], record["finding"]

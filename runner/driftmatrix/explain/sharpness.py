@@ -26,6 +26,8 @@ from driftmatrix.trace import Trace
 _PROBE = 0.02
 _MARGIN = 1.5
 """A faulty live rounds otherwise, and may choose other tokens. docs/verdict.md has how often this suffices."""
+_LEAST = 1e-5
+"""A smaller factor is lost in the rounding of an FP32 scale."""
 _FOR_IDS = (0.1, 0.2, 0.4, 0.8, 1.6)
 """Ids show nothing until a choice changes, so each of these sizes is tried in turn."""
 
@@ -38,6 +40,7 @@ def sharpness(case: Case) -> Sharpness | None:
         shown = (x for x in _FOR_IDS if not case.request.sampler and _changes_a_choice(case, _with_scores(case, 1 + x)))
         size = next(shown, None)
         return None if size is None else {"fault": "attention_scale", "size": _rounded_up(_MARGIN * size)}
+    case = replace(case, judgement=replace(case.judgement, by_size=True))  # as an `exact` live would be with a fault
     oracle = case.yardstick.oracle
     assert oracle.logits is not None
     if (size := _least(case, _with_scores(case, 1 + _PROBE), is_searched=True)) < 1:
@@ -69,7 +72,7 @@ def _least(case: Case, faulty: Trace, is_searched: bool) -> float:
         effect = evidence.effect_of(faulty.logits).norm().clamp(min=1e-30)
         fall = fall_under_the_bounds(evidence, len(case.requests) > 1)
         needed.append(math.sqrt(fall**2 - 1) * float(evidence.error.norm() / effect))
-    return _MARGIN * _PROBE * min(needed, default=math.inf)
+    return max(_LEAST, _MARGIN * _PROBE * min(needed, default=math.inf))
 
 
 def _as_live(case: Case, faulty: Trace) -> Trace:

@@ -19,6 +19,7 @@ _SETTINGS = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "merges.txt"),
 )
+_DISPUTES = 64
 
 
 class Tokenizer:
@@ -98,13 +99,40 @@ class Tokenizer:
         echoed = [(*prompt, *output)] if self.decode(prompt[-4:]).endswith("\ufffd") else []
         return [self.decode(ids, special) for ids in (output, *echoed) for special in (False, True)]
 
+    def undisputed(self, text: str) -> str:
+        """The text without the few tokens that tokenizer.json cuts otherwise than transformers' class for it does.
+
+        That class may rebuild parts of the tokenizer: for SmolLM2 it drops the split at digits. A server may rightly
+        follow either. If the two differ in very many places, the text is left as it is.
+        """
+        kept = text
+        for _ in range(_DISPUTES if self._as_filed is not None else 0):
+            own, filed = (
+                one(kept, add_special_tokens=False, verbose=False)["input_ids"]
+                for one in (self._native, self._as_filed)
+            )
+            if own == filed:
+                return kept or text
+            at = next((at for at, pair in enumerate(zip(own, filed, strict=False)) if pair[0] != pair[1]), len(own) - 1)
+            kept = self.decode([*own[:at], *own[at + 1 :]])
+        return text
+
+    @cached_property
+    def _as_filed(self) -> Any:
+        path = self.checkpoint.folder / "tokenizer.json"
+        return (
+            PreTrainedTokenizerFast(tokenizer_file=str(path)) if path.is_file() and not self.checkpoint.file else None
+        )
+
     def stable(self, ids: Sequence[int]) -> tuple[int, ...]:
         """The ids that their own text is tokenized to, without a character that they end inside."""
         start, stable = self.encode(""), list(ids)
+        if (text := self.text_of(stable)) and (agreed := self.undisputed(text)) != text:
+            stable = self.encode(agreed)
         for _ in range(3):  # a SentencePiece tokenizer may add a space once
             if self.text_of(stable) is None:
                 body = stable[len(start) :] if stable[: len(start)] == start else stable
-                stable = self.encode(self.decode(body).rstrip("\ufffd"))
+                stable = self.encode(self.undisputed(self.decode(body).rstrip("\ufffd")))
         return tuple(stable)
 
     def decode(self, ids: Sequence[int], special: bool = True) -> str:

@@ -10,9 +10,8 @@ _TOKENS = 128
 
 
 def text_of(request: Request, tokenizer: Tokenizer) -> str:
-    if request.messages:
-        return request.messages[-1][1]
-    return tokenizer.decode(request.ids[:_TOKENS], special=False).rstrip("\ufffd")
+    text = request.messages[-1][1] if request.messages else tokenizer.decode(request.ids[:_TOKENS], special=False)
+    return tokenizer.undisputed(text.rstrip("\ufffd"))
 
 
 def forms_of(request: Request, tokenizer: Tokenizer, takes_ids: bool) -> dict[str, Request]:

@@ -66,7 +66,9 @@ class ServerRoute(Route):
     def sendable(self, request: Request) -> Request:
         tokenizer = self.session.tokenizer
         if self.form == "chat":
-            return as_chat(request, tokenizer.decode(request.ids, special=False), tokenizer, self.thinking)
+            return as_chat(
+                request, tokenizer.undisputed(tokenizer.decode(request.ids, special=False)), tokenizer, self.thinking
+            )
         return replace(request, ids=tokenizer.stable(request.ids)) if self.form == "text" else request
 
     def requests(self) -> list[Request]:

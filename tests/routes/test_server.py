@@ -175,8 +175,9 @@ def test_a_dead_server_is_an_error_before_any_weights_load(tiny):
 @pytest.mark.parametrize(
     ("kind", "precision", "verdict", "cause"),
     [
-        ("f16", "fp16", "noise", None),
-        ("q4_0", "bf16", "drift", "unexplained"),
+        ("f16", "auto", "noise", None),
+        ("q4_0", "auto", "drift", "weight_quantized"),
+        ("q4_k_m", "auto", "drift", "unexplained"),
         ("wrong_rope", "bf16", "drift", "rope_pairing"),
     ],
 )
@@ -189,6 +190,7 @@ def test_a_real_llama_server_gets_the_right_verdict(tmp_path, kind, precision, v
         keys = {"prompts": str(prompts), "input": None, "requests": 2 if kind == "f16" else 1, "precision": precision}
         record = audit(SMOLLM2, server="llamacpp", server_url=url, **keys)
     assert (record["verdict"], record["cause"]) == (verdict, cause), record["finding"]
+    assert ("The server reports weights of" in record["finding"]) == (kind == "q4_k_m")
 
 
 @pytest.mark.llama

@@ -20,6 +20,8 @@ from driftmatrix.trace import Request, Trace
 
 _REQUESTS, _POSITIONS = 16, 256
 """The cost is measured on the last positions of the first requests."""
+_FEWEST_BITS = 12
+"""Weights of fewer bits on average are quantized."""
 
 
 def quantized(reference: ModelReference) -> dict[str, str]:
@@ -43,6 +45,8 @@ def with_quantization(
         return result
     says_so = first.decision.reason is not None and first.decision.reason.kind == "off_the_grid"
     leader = first.adding(note(_in_the_floor(reference, says_so)))
+    if first.verdict == "drift" and not result.names_a_cause and not quantized(reference):
+        leader = leader.adding(note(_reported(result.provenance["server"], reference.weights.size.total)))
     if reference.cell.quant.source:
         leader = leader.adding(*_of_conversion(leader.decision, session, reference, runs))
     return replace(
@@ -63,6 +67,15 @@ def _of_conversion(
         said = (conversion.finding, state("conversion.live", verdict=live.verdict), *live.said)
         cause = Diagnosis("conversion", fault.found)
         yield Finding("drift", said[0], said, stage="conversion", cause=cause, operator=fault.module)
+
+
+def _reported(server: Mapping[str, str], parameters: int) -> Statement | None:
+    """What a server says of its own quantization. Its grid may be one that no search can repeat, as a K-quant's is."""
+    name, size = server.get("quantization", ""), server.get("weight_bytes", "")
+    if name.upper() not in ("", "F32", "F16", "BF16", "NONE", "UNKNOWN"):
+        return state("note.server_quantized", name=name[:40], bits=None)
+    bits = 8 * int(size) / parameters if size.isdecimal() else 16
+    return state("note.server_quantized", name=None, bits=bits) if bits < _FEWEST_BITS else None
 
 
 def _in_the_floor(reference: ModelReference, is_off_the_grid: bool) -> Statement | None:

@@ -10,7 +10,7 @@ from driftmatrix.check.result import CellResult
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.clues import place_of
 from driftmatrix.explain.operators import Inspection
-from driftmatrix.judge.bounds import BOUNDS, FINENESS, IMPROVEMENT
+from driftmatrix.judge.bounds import BOUNDS, FINENESS
 from driftmatrix.judge.fineness import grid_of
 from driftmatrix.models.numerics import NUMERICS
 from driftmatrix.plan.names import PRECISIONS, Precision
@@ -35,7 +35,8 @@ class Signs:
         first = slots.by_head(case.yardstick.experts)[layers[:2]].flatten(1).amax(1).tolist()
         self._parts.append(first[0])
         # The second layer's K and V are made from all that the first computed.
-        is_fine = max(first) <= (BOUNDS["layer"] if case.yardstick.numerics.in_fp32 else IMPROVEMENT)
+        # FP16 is too near BF16 for this: llama.cpp's healthy F16 cache can reach BF16's error in its later layers.
+        is_fine = case.yardstick.numerics.in_fp32 and max(first) <= BOUNDS["layer"]
         self.prove_the_precision |= is_fine and case.judgement.verdict == "drift" and bool(slots.off_tensors.any())
 
     def see_modules(self, case: Case, inspection: Inspection) -> None:
@@ -46,7 +47,7 @@ class Signs:
         paths = [fault.path for fault in inspection.faults]
         wrong = {fault.conviction.site for fault in inspection.faults}
         grid = grid_of(view.read() for view, site in readings.bench.placed.items() if site in wrong)
-        if not (paths and all(paths)) or (grid and grid != case.cell.precision):
+        if not (paths and all(paths)) or (grid or "fp32") != case.cell.precision:
             return
         right: defaultdict[int, list[bool]] = defaultdict(list)
         for site, reading in readings.by_site.items():

@@ -130,6 +130,9 @@ note.quantized: >-
   {% if settled %}Live's weights fit a usual grid for {{ settled }}, so the oracle has that grid too.{% endif %}{% if keys
   %} The allowance for rounding includes the error of {{ keys|join(' and ') }}, so a fault smaller than that would not
   show.{% endif %}
+note.server_quantized: >-
+  The server reports {% if name %}the quantization {{ name }}{% else %}weights of {{ bits|number('.1f') }} bits on average{% endif
+  %}, and model is not quantized. Give the file that it serves as model, to see whether anything else is wrong.
 note.undeclared: If that is meant, declare it with {{ key }}.
 note.cost: >-
   Apart from the verdict: against quant.source, these weights have a KL divergence of {{ kl[0]|number('.2g') }} nats (95 %

@@ -7,7 +7,9 @@ from itertools import product
 import torch
 
 from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.evidence.cache import Span
 from driftmatrix.explain.hypothesis import Hypothesis, resemblance
+from driftmatrix.judge.bounds import IMPROVEMENT
 from driftmatrix.models.change import Change
 from driftmatrix.models.edits import with_grid, with_weight
 from driftmatrix.models.grids import Grid, Group, Rule
@@ -50,7 +52,7 @@ def in_one_matrix(clues: Clues) -> Iterator[Hypothesis]:
 
 def in_every_matrix(clues: Clues) -> Iterator[Hypothesis]:
     reference, evidence, span = clues.case.reference, clues.evidence, clues.span
-    if reference.weights.claim.weights or (span and {(span.shape.attending[0], side) for side in (0, 1)} - {*span.off}):
+    if reference.weights.claim.weights or (span and not _in_both_projections(span)):
         return
     stored = reference.weights.stored(reference.cell.reference_device)
 
@@ -72,3 +74,9 @@ def in_every_matrix(clues: Clues) -> Iterator[Hypothesis]:
             yield Hypothesis("weight_quantized", found, change(grid))
             if likeness(grid) > 2 * _ALIKE:
                 return
+
+
+def _in_both_projections(span: Span) -> bool:
+    """Whether the first layer's K and V both stand out. One matrix alone would change only one of them."""
+    first = span.shape.attending[0]
+    return span.off[0][0] == first and bool((span.slots.by_head()[first].amax(-1) > IMPROVEMENT).all())

@@ -39,7 +39,7 @@ def record(session, file, count, kind):
         while written < count:
             start = rng.randrange(len(text := rng.choice(texts)) - 1)
             ids, output = tuple(text[start : start + rng.randint(1, 32)]), rng.choice([1, 4, 8, 16])
-            if session.tokenizer.text_of(ids) is None:  # it was cut where no text is
+            if session.tokenizer.stable(ids) != ids:  # Ollama takes text, and might not make these ids of it
                 continue
             ((asked, trace),) = route.serve([Request("", ids, output, session.tokenizer.eos_ids)])
             if trace.tokens and trace.top and trace.assumed is None:  # a log has ids, and Ollama names tokens by text

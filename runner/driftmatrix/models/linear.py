@@ -35,8 +35,11 @@ def with_own_linear(module: Any) -> Any:
 
 
 def rows_are_independent(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a row's result is known to have the same bits whatever other rows it is multiplied with."""
-    return lacks_arithmetic(device, dtype) and gives_same_bits(dtype)
+    """Whether, in passes that run in step, a row's result has the same bits whatever other rows it is multiplied with.
+
+    In FP16 the shortcut must compute so many results again that such passes do without it.
+    """
+    return dtype == torch.bfloat16 and lacks_arithmetic(device, dtype) and gives_same_bits(dtype)
 
 
 def _forward(part: nn.Linear, x: Tensor) -> Tensor:
@@ -73,7 +76,7 @@ def _for_all(part: nn.Linear, bias: Tensor | None, inputs: list[Tensor]) -> list
     rows = torch.cat([x.reshape(-1, x.shape[-1]) for x in inputs])
     weight = at_hand(getattr(part, UNWIDENED if hasattr(part, UNWIDENED) else "weight"))
     if _is_worth_widening(rows, weight):
-        result = _in_parts(shortcut if gives_same_bits(rows.dtype) else _widened, rows, weight, bias)
+        result = _in_parts(shortcut if rows_are_independent(rows.device, rows.dtype) else _widened, rows, weight, bias)
     else:
         result = F.linear(rows, weight, bias) if rows.dtype == weight.dtype else _in_parts(_widened, rows, weight, bias)
     parts = result.split([x.shape[:-1].numel() for x in inputs])

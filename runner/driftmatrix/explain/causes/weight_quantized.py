@@ -32,8 +32,9 @@ _USUAL = (
 """The grids that engines round a whole model to as they load it, in families that each cost about the same error."""
 _OF_A_SIZE = 6
 """A family is tried if the error of its first grid is within this factor of live's."""
-_ALIKE = 0.25
-"""A grid whose effect has this cosine with live's error is near enough to be refined."""
+_ALIKE, _NEAR = 0.4, 0.6
+"""Cosines of a grid's effect with live's error. A family's best is refined from the first on, and at the second the
+rest of the family is not tried."""
 
 
 def in_one_matrix(clues: Clues) -> Iterator[Hypothesis]:
@@ -67,13 +68,14 @@ def in_every_matrix(clues: Clues) -> Iterator[Hypothesis]:
         size = float((evidence.error - evidence.residual(change(family[0]))).norm() / evidence.error.norm())
         if size > _OF_A_SIZE:
             return  # and each later family is coarser
-        for start in (grid for grid in family if size > 1 / _OF_A_SIZE and likeness(grid) > _ALIKE):
+        if size < 1 / _OF_A_SIZE:
+            continue
+        start = next((grid for grid in family if likeness(grid) > _NEAR), None) or max(family, key=likeness)
+        if likeness(start) > _ALIKE:
             grid = closest_grid(start, lambda one: -likeness(one))
             name = f"INT{grid.levels}" if isinstance(grid.levels, int) else "FP8"
             found = state("weight_quantized.all", grid=name, group=grid.group, declared=grid.key)
             yield Hypothesis("weight_quantized", found, change(grid))
-            if likeness(grid) > 2 * _ALIKE:
-                return
 
 
 def _in_both_projections(span: Span) -> bool:

@@ -8,7 +8,7 @@ Stage = Literal[
     "conversion", "input", "prefill_shape", "producer", "handover", "decode", "head", "nondeterminism", "unexplained"
 ]
 Evidence = Literal["kv", "logits", "top_logprobs", "ids", "text"]
-Basis = Literal["stated", "given", "reported", "values", "error", "layers", "fault"]
+Basis = Literal["stated", "given", "reported", "values", "error", "layers", "fault", "assumed"]
 """How live's precision is known. docs/verdict.md describes each."""
 Gate = Literal["noise", "tokens", "exact"]
 

@@ -96,6 +96,7 @@ def test_an_engine_without_room_for_an_edge_passes_and_the_edge_is_named(windowe
     assert cli("-m", *keys, "input=337", f"out={tmp_path / 'asked'}").returncode == 3
 
 
+@pytest.mark.slow
 def test_a_server_crosses_an_edge_too(tiny, tmp_path):
     model = tiny("mistral", sliding_window=140)
     with tiny_server(tiny("mistral", sliding_window=None), "vllm") as server:

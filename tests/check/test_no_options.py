@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.cells import audit, cli, live_rows
+from tests.stock import PROMPT, save_trace
 from tests.stock_engine import as_logprobs, built, decoded, logged
 
 pytestmark = pytest.mark.usefixtures("engines_inline")
@@ -63,6 +64,7 @@ def test_an_engine_that_names_the_precision_is_given_bf16_and_held_to_it(tiny):
     assert judged(engine_audit(tiny(), "Named"))[1:] == ("bf16", "given")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Hidden", "Hookable", "WithCache"])
 @pytest.mark.parametrize("mixture", [None, "bf16_attention", "fp16_attention", "autocast", "bf16_head", "bf16_decoder"])
 def test_a_healthy_fp32_engine_passes_whichever_part_of_it_is_narrower(tiny, kind, mixture):
@@ -71,6 +73,7 @@ def test_a_healthy_fp32_engine_passes_whichever_part_of_it_is_narrower(tiny, kin
     assert (record["judged"]["precision"] == "fp32") == (mixture is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Hidden", "Hookable", "WithCache"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_one_percent_in_the_attention_scale_is_drift_in_an_engine(tiny, kind, dtype):
@@ -94,6 +97,7 @@ def test_one_wrong_request_among_fp32_ones_is_drift_though_it_is_within_bf16(tin
     assert judged(audit(tiny(), **keys))[:2] == ("drift", "fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("weights", "key", "said"),
@@ -125,12 +129,14 @@ def test_an_undeclared_fp8_cache_is_named_from_logprobs(tiny, tmp_path, dtype):
     assert "quant.kv=fp8_e4m3" in record["finding"]
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_size_of_a_quantization_is_not_called_one(tiny, tmp_path):
     for nudge in (0.05, 0.2):
         record = log_audit(tiny(), tmp_path, dtype="bfloat16", nudge=nudge)
         assert (record["verdict"], record["cause"]) == ("drift", "unexplained") and "quant." not in record["finding"]
 
 
+@pytest.mark.slow
 def test_a_declared_grid_that_live_nearly_fits_does_not_hide_a_fault(tiny):
     model, keys = tiny(), {"quant_weights": "int8"}
     near = {"dtype": "float32", "weights": "int8_in_bf16"}
@@ -141,6 +147,7 @@ def test_a_declared_grid_that_live_nearly_fits_does_not_hide_a_fault(tiny):
     assert (record["verdict"], record["cause"]) == ("drift", "attention_scale"), record["finding"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "top"), [("bfloat16", 20), ("bfloat16", 0), ("float16", 20), ("float32", 20)])
 def test_a_fault_as_large_as_a_pass_says_it_would_have_shown_is_drift(tiny, tmp_path, dtype, top):
     record = log_audit(tiny(), tmp_path, dtype=dtype, top=top)
@@ -175,3 +182,21 @@ def test_bf16_logprobs_after_a_temperature_of_two_are_not_taken_for_fp16(tiny, t
         )
     (tmp_path / "log.jsonl").write_text("\n".join(lines))
     assert judged(audit(tiny(), file=str(tmp_path / "log.jsonl"), recorded=True))[:2] == ("noise", "bf16")
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "fp32"), ("float16", "fp16"), ("bfloat16", "bf16")])
+def test_the_precision_of_a_cache_alone_is_found(tiny, tmp_path, dtype, precision):
+    def cache_audit(**fault):
+        *_, cache = decoded(built(tiny(), dtype, **fault), PROMPT, 1)
+        sides = (
+            (n, name, getattr(one, f"{name}s")[0]) for n, one in enumerate(cache.layers) for name in ("key", "value")
+        )
+        return audit(tiny(), **save_trace(tmp_path / "kv", {f"layers.{n}.{name}": side for n, name, side in sides}))
+
+    assert judged(cache_audit())[:2] in (("noise", precision), ("exact", precision))
+    assert dtype == "bfloat16" or cache_audit(scale=1.01)["cause"] == "attention_scale"
+
+
+def test_ids_alone_are_judged_as_bf16_and_the_audit_says_that_this_is_assumed(tiny):
+    record = engine_audit(tiny(), "Ids", dtype="float32")
+    assert judged(record) == ("noise", "bf16", "assumed") and record["sharpness"]["size"] > 0.1

@@ -68,6 +68,7 @@ def near_the_bound(model):
             yield keys, judgement.reason.kind
 
 
+@pytest.mark.slow
 def test_an_inconclusive_request_gets_a_longer_output_and_then_other_prompts(tiny):
     outcomes = []
     for keys, _ in near_the_bound(tiny()):

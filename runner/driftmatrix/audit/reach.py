@@ -23,6 +23,7 @@ _BASES: dict[Basis, str] = {
     "error": "as found from the size of its error",
     "layers": "as found in the layers that are right",
     "fault": "as found from its error apart from the fault",
+    "assumed": "as assumed, since nothing in live's output shows a finer precision",
 }
 _FAULTS = {"attention_scale": "the attention scores of every layer", "logit_scale": "the logits"}
 _BUNDLED_TOKENS = 9216

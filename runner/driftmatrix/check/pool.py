@@ -27,15 +27,15 @@ class Pool:
     errors: float = 0.0
     floors: float = 0.0
     """This and `errors` are sums of squares, in nats squared."""
-    ratios: list[float] = field(default_factory=list)
-    """The `logits` ratio of each request that is judged by its size and does not drift."""
+    ratios: set[float] = field(default_factory=set)
+    """The `logits` ratio of each request that is judged by its size and does not drift. Equal repeats count once."""
 
     def add(self, judgement: Judgement) -> None:
         if judgement.choices and judgement.verdict != "drift":
             self.choices += judgement.choices
             self.model_is_right &= judgement.model_is_right
         if judgement.steps and judgement.reason.kind in ("within", "few_positions", "near_bound"):
-            self.ratios += [ratio.ratio for ratio in judgement.ratios if ratio.name == "logits"]
+            self.ratios |= {ratio.ratio for ratio in judgement.ratios if ratio.name == "logits"}
         if judgement.steps and judgement.reason.kind in ("within", "few_positions"):
             self.positions += len(judgement.steps.index)
             self.errors += float(judgement.steps.error.square().sum())

@@ -37,7 +37,7 @@ _LONG, _SHORT = 256, 32
 
 
 def at_lives_precision(route: Route, served: Served, provenance: Provenance, check: Check) -> CellResult:
-    """`check` is given the route with the precision to judge against, and is called once or twice."""
+    """`check` is given the route with the precision to judge against, and is called again for each further reading."""
     first = _first_reading(route, served, provenance)
 
     def checked(judged: Judged) -> tuple[CellResult, Signs]:
@@ -47,13 +47,21 @@ def at_lives_precision(route: Route, served: Served, provenance: Provenance, che
         return replace(result, judged={**judged, "precision": cell.floor_precision}), signs
 
     result, signs = checked(first)
-    if first["basis"] not in ("error", "values") or result.leader.verdict == "error":
+    is_open = first["basis"] in ("error", "values", "assumed") and not _is_quantized(route)
+    if not is_open or result.leader.verdict == "error":
         return result
+    if result.has_reason("other_text") and result.leader.verdict != "drift" and _can_judge(route, "fp32"):
+        second, _ = checked({"precision": "fp32", "basis": "error"})  # text has no size of error, but may equal FP32's
+        return second if second.passes else result
     if first["precision"] != "bf16" and _may_be_rounding(first, result, signs):
         second, _ = checked({"precision": "fp16" if first["precision"] == "fp32" else "bf16", "basis": "error"})
-        if second.has_no_floor and first["precision"] == "fp32":  # the model overflows FP16
+        if second.has_reason("no_floor") and first["precision"] == "fp32":  # the model overflows FP16
             second, _ = checked({"precision": "bf16", "basis": "error"})
-        return second if second.passes or (result.leader.verdict != "drift" and not second.has_no_floor) else result
+        return (
+            second
+            if second.passes or (result.leader.verdict != "drift" and not second.has_reason("no_floor"))
+            else result
+        )
     is_settled = result.leader.verdict == "drift" and result.read > KEPT  # a long log is not read again for a label
     if not is_settled and (finer := signs.finer_than(first["precision"], result)) and _can_judge(route, finer):
         second, signs = checked({"precision": finer, "basis": "fault"})
@@ -68,7 +76,12 @@ def _may_be_rounding(first: Judged, result: CellResult, signs: Signs) -> bool:
     """Whether what keeps the cell from passing could be a part of live that rounds more coarsely than the rest."""
     if result.passes or result.names_a_cause or signs.prove_the_precision:
         return False
-    return first["basis"] == "error" or result.has_no_floor
+    return first["basis"] == "error" or result.has_reason("no_floor")
+
+
+def _is_quantized(route: Route) -> bool:
+    """Whether live declares a quantization, whose error is larger than any precision's."""
+    return bool(route.session.weights.claimed_by(route.cell).claim)
 
 
 def _can_judge(route: Route, precision: Precision) -> bool:
@@ -95,15 +108,16 @@ def _first_reading(route: Route, served: Served, provenance: Provenance) -> Judg
         return {"precision": own[0], "basis": own[1]}
     exchanges = _leading((request, trace) for request, runs in served.runs() for trace in runs.distinct[:1])
     if route.decodes_with_reference:
-        exchanges = [(request, replace(trace.head(1), logits=None)) for request, trace in exchanges]
+        exchanges = [(replace(request, output=1), replace(trace.head(1), logits=None)) for request, trace in exchanges]
     if any(
         "bf16" in (_cache_grid(live), grid_of([live.logits] if live.logits is not None else []))
         for _, live in exchanges
     ):
         return {"precision": "bf16", "basis": "values"}
-    if route.session.weights.claimed_by(route.cell).claim:  # whose error is larger than any precision's
-        return {"precision": "bf16", "basis": "error"}
-    samples = list(_judged(route, exchanges))
+    if _is_quantized(route):
+        return {"precision": "bf16", "basis": "assumed"}
+    if not (samples := list(_judged(route, exchanges))):
+        return {"precision": "bf16", "basis": "assumed"}
     grids = {head_grid(one.live, oracle) for one in samples if (oracle := _oracle_logits(one)) is not None}
     if "bf16" in grids:
         return {"precision": "bf16", "basis": "values"}
@@ -111,7 +125,7 @@ def _first_reading(route: Route, served: Served, provenance: Provenance) -> Judg
     if "fp16" in grids and not (served.is_recording and any(_saved_narrow(one.live) for one in samples)):
         return {"precision": "fp16", "basis": "values"}
     level = _level(samples)
-    if level != "fp32" and samples and (short := _short_request(route, served, samples)):
+    if level != "fp32" and (short := _short_request(route, served, samples)):
         with suppress(RouteError):
             level = max(level, _level(list(_judged(route, list(route.serve([short]))))), key=PRECISIONS.index)
     return {"precision": level if _can_judge(route, level) else "fp16", "basis": "error"}

@@ -41,6 +41,8 @@ def run_cell(planned: PlannedCell, session: Session) -> Record:
 
 def _remember(result: CellResult, cell: Cell, cleared: Cleared) -> None:
     """Spares later cells the checks that found nothing here."""
+    if result.judged and result.judged["basis"] in ("given", "reported"):  # which later cells take as stated
+        cell = cell.but(precision=result.judged["precision"])
     for one in result.requests:
         if "front_end" in one.answers and one.answers["front_end"].verdict not in ("drift", "error") and result.passes:
             cleared.add_tokenizer(cell)

@@ -84,9 +84,9 @@ class CellResult:
     def names_a_cause(self) -> bool:
         return self.cause not in (None, "unexplained")
 
-    @property
-    def has_no_floor(self) -> bool:
-        return any(one.decision.reason and one.decision.reason.kind == "no_floor" for one in self.requests)
+    def has_reason(self, kind: str) -> bool:
+        """Whether any request has its verdict for a reason of this kind."""
+        return any(one.decision.reason and one.decision.reason.kind == kind for one in self.requests)
 
     @property
     def sharpness(self) -> Sharpness | None:

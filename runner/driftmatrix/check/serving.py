@@ -57,7 +57,7 @@ def _without_room(route: Route, runs: Mapping[Request, Runs], provenance: Proven
     for request, own in runs.items() if route.cell.edge else ():
         said = scrubbed(str(own.failure or "")).partition("\n")[0]
         is_over = context.isdecimal() and len(request.ids) + request.output > int(context)
-        if own.failure and (is_over or _TOO_LONG.search(said)):
+        if is_over or _TOO_LONG.search(said):
             return state("note.no_room", tokens=len(request.ids) + request.output, error=said[:300])
     return None
 

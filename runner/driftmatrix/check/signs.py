@@ -31,7 +31,9 @@ class Signs:
     def see_cache(self, case: Case) -> None:
         if not (slots := case.judgement.slots):
             return
-        slots, layers = slots.span(0, len(case.request.ids)), case.reference.shape.attending
+        slots, layers = slots.span(0, len(case.request.ids)), slots.size.flatten(1).any(1).nonzero().flatten()
+        if not len(layers):
+            return
         first = slots.by_head(case.yardstick.experts)[layers[:2]].flatten(1).amax(1).tolist()
         self._parts.append(first[0])
         # The second layer's K and V are made from all that the first computed.

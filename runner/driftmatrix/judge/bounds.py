@@ -24,9 +24,10 @@ BOUNDS: dict[BoundName, float] = {
 def allowance_for(requests: int) -> float:
     """The factor on the bounds for each of so many requests, since the worst of more draws is worse.
 
-    The bounds hold for about 300 requests. docs/verdict.md has how the largest ratios grow in a healthy log.
+    The bounds were set on about 300 requests. In a healthy log the largest ratios grew by 1.4 to 1.9 times for each
+    tenfold, and from 300 requests to 5,000 by 1.8 and 3.3 times. docs/verdict.md has the run.
     """
-    return float(max(1, requests / 300) ** 0.125)
+    return float(max(1, requests / 300) ** 0.25)
 
 
 class _Projection(NamedTuple):

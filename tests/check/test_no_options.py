@@ -154,7 +154,7 @@ def test_a_fault_as_large_as_a_pass_says_it_would_have_shown_is_drift(tiny, tmp_
     sharpness = record["sharpness"]
     assert sharpness["fault"] == "attention_scale" and "would have shown the attention scores" in record["finding"]
     faulty, slight = (
-        log_audit(tiny(), tmp_path, dtype=dtype, top=top, scale=1 + share * sharpness["size"]) for share in (1, 0.1)
+        log_audit(tiny(), tmp_path, dtype=dtype, top=top, scale=1 + share * sharpness["size"]) for share in (1, 0.02)
     )
     assert (faulty["verdict"], faulty["sharpness"], slight["verdict"]) == ("drift", None, "noise"), faulty["finding"]
 

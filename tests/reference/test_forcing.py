@@ -72,7 +72,7 @@ def test_a_large_cell_has_the_first_differences_of_stock_generate(
     monkeypatch.setattr(reference, "LARGE", 0)
     if not same_bits:
         monkeypatch.setattr(reference, "may_equal_decoding", lambda _model: False)
-    found = by_name(audit(model, **keys), "first_difference")
+    found = by_name(audit(model, **keys, precision="bf16"), "first_difference")
     assert [-1 if found[name] is None else found[name] for name in sorted(found)] == expected
     assert max(expected) >= 0
 

@@ -20,7 +20,7 @@ from driftmatrix.errors import InputError, RouteError
 from driftmatrix.judge.bounds import ENOUGH, FINENESS
 from driftmatrix.judge.fineness import beside_the_reference, grid_of, head_grid
 from driftmatrix.judge.judgement import Judgement, has_heads
-from driftmatrix.judge.ratio import typical
+from driftmatrix.judge.ratio import excess, typical
 from driftmatrix.models.support import check_fp64
 from driftmatrix.plan.names import PRECISIONS, Precision
 from driftmatrix.records.types import Judged, Provenance
@@ -34,6 +34,8 @@ _STEPS, _REQUESTS = 48, 16
 """The first reading is taken on the requests that have the first so many output tokens, but on no more than so many."""
 _LONG, _SHORT = 256, 32
 """Live gets a request of `_SHORT` tokens too if all of its own have more than `_LONG`, which a fault may need."""
+_REACH = {"fp32": 2 * 2**13, "fp16": 2 * 2**3}
+"""Twice the factor by which the next coarser precision rounds more."""
 
 
 def at_lives_precision(route: Route, served: Served, provenance: Provenance, check: Check) -> CellResult:
@@ -50,18 +52,15 @@ def at_lives_precision(route: Route, served: Served, provenance: Provenance, che
     is_open = first["basis"] in ("error", "values", "assumed") and not _is_quantized(route)
     if not is_open or result.leader.verdict == "error":
         return result
-    if result.has_reason("other_text") and result.leader.verdict != "drift" and _can_judge(route, "fp32"):
+    if first["basis"] == "assumed" and result.has_reason("other_text") and _can_judge(route, "fp32"):
         second, _ = checked({"precision": "fp32", "basis": "error"})  # text has no size of error, but may equal FP32's
         return second if second.passes else result
     if first["precision"] != "bf16" and _may_be_rounding(first, result, signs):
         second, _ = checked({"precision": "fp16" if first["precision"] == "fp32" else "bf16", "basis": "error"})
         if second.has_reason("no_floor") and first["precision"] == "fp32":  # the model overflows FP16
             second, _ = checked({"precision": "bf16", "basis": "error"})
-        return (
-            second
-            if second.passes or (result.leader.verdict != "drift" and not second.has_reason("no_floor"))
-            else result
-        )
+        settles_a_doubt = result.leader.verdict != "drift" and not second.has_reason("no_floor")
+        return second if second.passes or settles_a_doubt else result
     is_settled = result.leader.verdict == "drift" and result.read > KEPT  # a long log is not read again for a label
     if not is_settled and (finer := signs.finer_than(first["precision"], result)) and _can_judge(route, finer):
         second, signs = checked({"precision": finer, "basis": "fault"})
@@ -76,7 +75,9 @@ def _may_be_rounding(first: Judged, result: CellResult, signs: Signs) -> bool:
     """Whether what keeps the cell from passing could be a part of live that rounds more coarsely than the rest."""
     if result.passes or result.names_a_cause or signs.prove_the_precision:
         return False
-    return first["basis"] == "error" or result.has_reason("no_floor")
+    # The next check runs the probes again, and must not lose a large fault that comes only now and then.
+    is_in_reach = all(excess(one.ratios) < _REACH[first["precision"]] for one in result.requests if one.ratios)
+    return is_in_reach and (first["basis"] == "error" or result.has_reason("no_floor"))
 
 
 def _is_quantized(route: Route) -> bool:

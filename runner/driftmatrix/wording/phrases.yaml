@@ -632,7 +632,7 @@ explained: >-
   what rounding gives{% for other in also %}. {{ other }}{% endfor %}
 explained.also: It fits as well that {% if path %}in {{ path }}, {% endif %}{{ fit }}
 activation: it applies {{ function }}, where the model has {{ own }}
-attention_scale: the attention scores are {{ factor|number('.4g') }} times what they should be
+attention_scale: the attention scores are {{ factor|number('.4g' if (factor - 1)|abs > 0.01 else '.7g') }} times what they should be
 soft_cap: >-
   the {{ 'logits' if of == 'logits' else 'attention scores' }} have {% if cap %}a soft cap of {{ cap|number('.3g') }}{% else
   %}no soft cap{% endif %}, where the model has {{ own|number('g') if own else 'none' }}

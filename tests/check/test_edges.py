@@ -3,11 +3,13 @@
 import shlex
 
 import pytest
+import torch
 import transformers
 
 from driftmatrix.checkpoint.edges import affordable_length, edges_of
 from driftmatrix.checkpoint.locate import locate
-from tests.cells import cli, live_rows
+from tests.cells import audit, cli, live_rows
+from tests.explain.test_projection import PROMPT, log_of
 from tests.routes.tiny_server import tiny_server
 
 pytestmark = pytest.mark.usefixtures("engines_inline")
@@ -103,3 +105,12 @@ def test_a_server_crosses_an_edge_too(tiny, tmp_path):
         keys = ["server=vllm", f"server.url={server.url}", f"model={model}", "requests=1", "output=4"]
         assert cli("-m", *keys, "edges=auto", f"out={tmp_path}").returncode == 1
     assert {row["cell"]["input"]: row["cause"] for row in live_rows(tmp_path)} == {128: None, 132: "mask", 157: "mask"}
+
+
+def test_a_window_one_key_too_wide_in_the_prefill_alone_is_named(tiny, tmp_path):
+    def sees(query, key):
+        return (key <= query) & (query - key < 12 + (query < PROMPT))
+
+    model = tiny("mistral")
+    record = audit(model, **log_of(model, tmp_path, sees=sees, dtype=torch.float32))
+    assert (record["cause"], "has 13 tokens in the prefill" in record["finding"]) == ("mask", True), record["finding"]

@@ -22,7 +22,7 @@ _PROBED = 8
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
     if clues.span and not _starts_after_attention(clues.span):
         return
-    if clues.case.route.session.once(("takes_masks", clues.prompt), partial(_takes_masks, clues)):
+    if _takes_masks(clues):
         yield from _from_cache(clues, clues.span) if clues.span else _usual(clues)
     if clues.span and _first_wrong(clues.span)[0] == 0 and clues.span.off[0][0] <= 2:
         for token in clues.span.pad_ids:
@@ -41,7 +41,8 @@ def at_the_edge(clues: Clues) -> Iterator[Hypothesis]:
                 yield Hypothesis("mask", found, Change(setting, ("",)))
                 yield Hypothesis("mask", found, Change(setting, ("",), decoder_only=True))
             found = state("mask.edge", window=own, size=own + 1, of=kind, prefill_only=True)
-            if name == "sliding_window" and "full_attention" not in str(getattr(clues.model.config, "layer_types", "")):
+            kinds = {*(getattr(clues.model.config, "layer_types", None) or ())}  # a given mask serves every layer
+            if name == "sliding_window" and kinds <= {"sliding_attention"} and _takes_masks(clues):
                 yield Hypothesis("mask", found, Change(visible=partial(_wider_in_prefill, own, clues.prompt)))
 
 
@@ -142,6 +143,10 @@ def _starts_after_attention(span: Span) -> bool:
 
 def _takes_masks(clues: Clues) -> bool:
     """Whether the model can be given a mask for each pair of tokens. One with ALiBi, or a recurrent one, may not."""
+    return clues.case.route.session.once(("takes_masks", clues.prompt), partial(_runs_with_a_mask, clues))
+
+
+def _runs_with_a_mask(clues: Clues) -> bool:
     causal = Changed(clues.model, Change(visible=lambda q, k: k <= q))
     ids, yardstick = clues.case.request.ids, clues.case.judgement.yardstick
     try:

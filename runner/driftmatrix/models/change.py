@@ -113,6 +113,5 @@ class _Storing:
         return self.cache.states
 
     def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if not key.numel():
-            return self.cache.update(layer, key, value)
-        return self.cache.update(layer, self.stored(key), self.stored(value))
+        key, value = (self.stored(side) if side.numel() else side for side in (key, value))
+        return self.cache.update(layer, key, value)

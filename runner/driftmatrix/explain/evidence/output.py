@@ -133,7 +133,7 @@ class Output:
             logits = score(model, ids, start, tokens).logits
             assert logits is not None
         elif change.decoder_only and kv and tokens[1:]:
-            kv = mapped(kv, lambda _layer, _side, own: stored(own) if len(own) else own) if stored else kv
+            kv = mapped(kv, lambda _layer, _side, own: stored(own) if own.numel() else own) if stored else kv
             later = run_pass(Changed(model, change), tokens[:-1], kv, len(tokens) - 1, scratch)[0]
             logits = torch.cat([logits[:1], later])
         elif change.computes and not change.decoder_only:

@@ -21,11 +21,11 @@ _HEAD_MAPS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 EVERYWHERE = Place("", ("",), "attention")
-"""Every attention, for a search that is too brief to work out which modules the model has."""
+"""Every attention, for a search that blames no module. In a drift, a later search finds the very module."""
 
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
-    if clues.effort < Effort.DRIFT and not clues.places:
+    if not clues.places and clues.case.judgement.verdict != "drift":
         yield from clues.fitted(partial(scaled, EVERYWHERE), Setting(1.0, (1.05,)))
     for place in clues.modules("attention"):
         layout, own = clues.case.layout, getattr(clues.model.config, "attn_logit_softcapping", None)

@@ -291,5 +291,6 @@ def _excess(slots: Slots) -> float:
 
 def side_by_side(layer: Sequence[Tensor]) -> Tensor:
     """K and V as `[2, heads, tokens, head_dim]` in FP64. The narrower one is repeated to fill the other's width."""
+    layer = [side if side.shape[2] else layer[0] for side in layer]  # a latent cache without RoPE has no second part
     width = max(side.shape[2] for side in layer)
     return torch.stack([side.double()[..., torch.arange(width) % side.shape[2]] for side in layer])

@@ -1,7 +1,7 @@
 """The audit of a healthy llama-server against one FP32 pass over its tokens: `python -m benchmarks.overhead`.
 
 Both are new processes, so start-up counts on both sides. Each figure is CPU time, which leaves out the wait for the
-server. The server's GGUF is F16, and is audited as BF16.
+server. The server's GGUF is F16. Any arguments are further keys for the audit.
 """
 
 import json

@@ -84,6 +84,7 @@ def main():
     parser.add_argument("names", nargs="*", default=[*HEALTHY, *STOCK, *FAULTY])
     parser.add_argument("--cells", type=int, default=4)
     parser.add_argument("--prompts", default="plain")
+    parser.add_argument("--precision", default="bf16", help="for the servers; or auto")
     given = parser.parse_args()
     for name in given.names:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -96,7 +97,7 @@ def main():
             else:
                 kind, flags = (HEALTHY | FAULTY)[name]
                 url = stack.enter_context(serving(kind, flags=flags))
-                cell, route = Cell(model).but(server="llamacpp", precision="auto", **{"server.url": url}), make_route
+                cell, route = Cell(model).but(server="llamacpp", precision=given.precision, **{"server.url": url}), make_route
 
             def make(cell=cell, route=route, session=session, **keys):
                 return route(cell.but(**keys), session)

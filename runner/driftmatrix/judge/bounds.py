@@ -6,13 +6,13 @@ RatioName = Literal["logits", "position", "choice", "layer", "slot", "state"]
 BoundName = RatioName | Literal["module", "module_token"]
 
 # Beside each is the largest ratio in 320 healthy requests of `benchmarks/calibrate.py`, which set the bounds, and then
-# in 340 of `benchmarks/false_alarms.py`, which checked them. docs/verdict.md has the runs.
+# in 134 of `benchmarks/false_alarms.py`, which checked them. docs/verdict.md has the runs.
 BOUNDS: dict[BoundName, float] = {
-    "logits": 2.5,  # 1.5, or 2.4 for a single position; 2.2
-    "position": 5.0,  # 2.8; 3.8
-    "choice": 6.0,  # 3.9; 4.4
-    "layer": 3.0,  # 2.4; 2.9
-    "slot": 6.0,  # 5.1; 3.2
+    "logits": 2.5,  # 1.5, or 2.4 for a single position; 2.5
+    "position": 5.0,  # 2.8; 3.0
+    "choice": 6.0,  # 3.9; 3.5
+    "layer": 3.0,  # 2.4; 2.8
+    "slot": 6.0,  # 5.1; 3.8
     "state": 6.0,  # as for a slot, which is also one position; docs/models.md has the healthy runs
     # One module on live's own inputs, at the median token and at any one token. Beside each is the largest ratio in the
     # healthy runs of `benchmarks/module_bounds.py`, which docs/operators.md has.

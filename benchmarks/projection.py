@@ -97,7 +97,10 @@ def main():
             else:
                 kind, flags = (HEALTHY | FAULTY)[name]
                 url = stack.enter_context(serving(kind, flags=flags))
-                cell, route = Cell(model).but(server="llamacpp", precision=given.precision, **{"server.url": url}), make_route
+                cell, route = (
+                    Cell(model).but(server="llamacpp", precision=given.precision, **{"server.url": url}),
+                    make_route,
+                )
 
             def make(cell=cell, route=route, session=session, **keys):
                 return route(cell.but(**keys), session)

@@ -55,19 +55,19 @@ def at_lives_precision(route: Route, served: Served, provenance: Provenance, che
     if first["basis"] == "assumed" and result.has_reason("other_text") and _can_judge(route, "fp32"):
         second, _ = checked({"precision": "fp32", "basis": "error"})  # text has no size of error, but may equal FP32's
         return second if second.passes else result
+    is_settled = result.leader.verdict == "drift" and result.read > KEPT  # a long log is not read again for a label
+    if not is_settled and (finer := signs.finer_than(first["precision"], result)) and _can_judge(route, finer):
+        second, later = checked({"precision": finer, "basis": "fault"})
+        if second.leader.verdict == "drift" and second.names_a_cause:
+            return second
+        if second.leader.verdict == "drift" and later.prove_the_precision and not result.names_a_cause:
+            return replace(second, judged={"precision": finer, "basis": "layers"})
     if first["precision"] != "bf16" and _may_be_rounding(first, result, signs):
         second, _ = checked({"precision": "fp16" if first["precision"] == "fp32" else "bf16", "basis": "error"})
         if second.has_reason("no_floor") and first["precision"] == "fp32":  # the model overflows FP16
             second, _ = checked({"precision": "bf16", "basis": "error"})
         settles_a_doubt = result.leader.verdict != "drift" and not second.has_reason("no_floor")
         return second if second.passes or settles_a_doubt else result
-    is_settled = result.leader.verdict == "drift" and result.read > KEPT  # a long log is not read again for a label
-    if not is_settled and (finer := signs.finer_than(first["precision"], result)) and _can_judge(route, finer):
-        second, signs = checked({"precision": finer, "basis": "fault"})
-        if second.leader.verdict == "drift" and second.names_a_cause:
-            return second
-        if second.leader.verdict == "drift" and signs.prove_the_precision and not result.names_a_cause:
-            return replace(second, judged={"precision": finer, "basis": "layers"})
     return result
 
 

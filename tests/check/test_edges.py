@@ -72,6 +72,7 @@ def test_the_bundled_matrices_cross_an_edge_in_decoding_and_in_the_prompt(window
 
 
 @pytest.mark.parametrize(("dtype", "window"), [("bfloat16", 10_000), ("float32", WINDOW + 1)])
+@pytest.mark.slow
 def test_quick_finds_an_engine_with_another_window(windowed, tmp_path, dtype, window):
     options = [f"engine.options.dtype={dtype}", f"engine.options.window={window}"]
     done = cli("quick", ENGINE, windowed, *options, "requests=1", f"out={tmp_path}")

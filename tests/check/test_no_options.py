@@ -82,6 +82,7 @@ def test_one_percent_in_the_attention_scale_is_drift_in_an_engine(tiny, kind, dt
 
 
 @pytest.mark.parametrize(("kind", "layer"), [("Hookable", 2), ("WithCache", 2), ("Hookable", None)])
+@pytest.mark.slow
 def test_a_small_fault_of_no_known_kind_is_drift_where_the_rest_is_shown_to_be_fp32(tiny, kind, layer):
     record = engine_audit(tiny(num_hidden_layers=4), kind, dtype="float32", nudge=0.003, layer=layer)
     assert judged(record) == ("drift", "fp32", "layers"), record["finding"]
@@ -185,6 +186,7 @@ def test_bf16_logprobs_after_a_temperature_of_two_are_not_taken_for_fp16(tiny, t
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("float32", "fp32"), ("float16", "fp16"), ("bfloat16", "bf16")])
+@pytest.mark.slow
 def test_the_precision_of_a_cache_alone_is_found(tiny, tmp_path, dtype, precision):
     def cache_audit(**fault):
         *_, cache = decoded(built(tiny(), dtype, **fault), PROMPT, 1)

@@ -23,6 +23,7 @@ def probes_in(out, name):
     return [row["verdict"] for row in json.loads((out / "audit.json").read_text())["rows"] if row["probe"] == name]
 
 
+@pytest.mark.slow
 def test_a_servers_tokenizer_is_checked_once_while_it_is_right_and_in_every_cell_if_it_is_not(tiny, tmp_path):
     with tiny_server(tiny(), "vllm") as server:
         keys = [
@@ -50,6 +51,7 @@ def test_activations_are_asked_for_once_while_they_are_right(tiny, tmp_path):
     assert [line for line in (tmp_path / "calls").read_text().splitlines() if "True" in line] == ["60 16 True"]
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_activations_show_fails_every_cell_unasked(tiny, tmp_path):
     keys = [f"engine={ENGINE}:Hookable", f"model={tiny()}", "engine.options.nudge=0.02", "engine.options.layer=2"]
     keys += ["input=60,70", "requests=1", "output=16"]

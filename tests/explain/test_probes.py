@@ -232,6 +232,7 @@ def test_an_overflow_that_the_reference_shares_is_traced_to_its_first_layer(tiny
     assert "first appears in layer 1" in record["finding"]
 
 
+@pytest.mark.slow
 def test_failures_at_the_boundaries_are_summed_up_as_a_length_rule(tiny, tmp_path):
     def drop_a_full_last_piece(kv, _producer):
         if kv[0][0].shape[1] % 16 == 0:

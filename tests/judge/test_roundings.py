@@ -105,6 +105,7 @@ def in_pieces(module, ids):
 
 
 @pytest.mark.parametrize(("count", "chosen"), [(128, 8), (8, 2)])
+@pytest.mark.slow
 def test_healthy_routers_that_flip_pass(tiny, tmp_path, count, chosen):
     model = tiny("qwen3_moe", num_experts=count, num_experts_per_tok=chosen)
     bench, module = Bench(model, tmp_path), load(model, torch.bfloat16, attn_implementation="eager")

@@ -72,6 +72,7 @@ def test_logits_alone_pass_from_stock_generate_and_drift_with_a_damaged_weight(a
     assert judge_against(session(model).reference(cell), *next(route.recorded())).verdict == "drift"
 
 
+@pytest.mark.slow
 def test_kept_traces_of_a_hybrid_carry_its_states_and_are_judged_alike(any_model, tmp_path):
     model = f"model={any_model('qwen3_5_text')}"
     keys = ("width=16", "input=40", "output=4", "requests=1", "keep_traces=true", "keep_kv=true", "probes=[importers]")

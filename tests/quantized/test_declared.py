@@ -97,6 +97,7 @@ def test_quantization_is_drift_until_it_is_declared_and_a_bug_on_top_still_is(ti
         lambda x: by_ggml(x, gguf.GGMLQuantizationType.Q4_1),
     ],
 )
+@pytest.mark.slow
 def test_a_bug_far_smaller_than_the_error_of_int4_weights_does_not_pass(tiny, tmp_path, rounded):
     model, keys = tiny("qwen3"), {"quant_weights": "int4:g32"}
     record = audit(model, **trace(model, tmp_path, with_weights(rounded)), **keys)

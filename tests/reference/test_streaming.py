@@ -89,11 +89,13 @@ def test_a_streamed_gguf_file_has_the_weights_that_transformers_reads_from_it(ti
     assert [name for name in whole if not torch.equal(at_hand(streamed[name]), whole[name])] == []
 
 
+@pytest.mark.slow
 def test_also_for_declared_quantization_and_the_built_in_route(tiny, tmp_path):
     both(tiny(), quant_weights="int8", **log_of(tmp_path / "log.jsonl", tiny(), load(tiny()), 16, 2))
     both(tiny(), output=4)
 
 
+@pytest.mark.slow
 def test_a_fault_is_named_as_in_the_whole_model(tiny, tmp_path):
     wrong = load(tiny(), rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     assert both(tiny(), **log_of(tmp_path / "log.jsonl", tiny(), wrong, 16, 1))["cause"] == "rope_theta"

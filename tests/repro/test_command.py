@@ -54,6 +54,7 @@ def test_the_modules_test_needs_only_torch_and_fails_until_the_kernel_is_right(f
     runpy.run_path(str(test))["check"](lambda inputs, _weights: torch.nn.functional.silu(inputs["x"].float()))
 
 
+@pytest.mark.slow
 def test_the_readmes_command_shows_the_fault_and_then_proves_the_fix(failing):
     folder = failing[0]
     words = shlex.split(re.search("```sh\n(.*)\n", (folder / "small" / "README.md").read_text())[1])[1:]
@@ -113,6 +114,7 @@ def test_a_recording_gives_its_ids_and_its_module(tiny, tmp_path, family, path, 
         test["test_the_kernel_is_within_rounding"]()
 
 
+@pytest.mark.slow
 def test_a_module_that_was_named_from_the_cache_alone_gets_a_test_too(tiny, tmp_path):
     keys = {"engine": f"{ROOT}/tests/engines.py:CacheOnly", "input": 12, "output": 1, "requests": 1}
     record = audit(tiny(), **keys, options={"fault": "plus_one"})

@@ -35,6 +35,7 @@ def stock(tiny, fault, **keys):
         (True, False, 0, None),
     ],
 )
+@pytest.mark.slow
 def test_a_torch_engine_is_hooked_for_one_request_unless_that_is_turned_off(tiny, fault, activations, hooked, operator):
     calls(tiny).write_text("")
     record = stock(tiny, fault, input=20, requests=3, concurrency=3, activations=activations)
@@ -118,6 +119,7 @@ def test_what_goes_wrong_in_the_run_for_activations_is_said(tiny, change, verdic
     assert (record["verdict"], words in record["finding"]) == (verdict, True), record["finding"]
 
 
+@pytest.mark.slow
 def test_activations_settle_a_mixture_of_experts_that_a_flip_left_in_doubt(tiny, monkeypatch):
     monkeypatch.setattr(judging, "despite_flips", lambda judgement, _flipped: judgement)
     for output in (8, 32, 48, 64):  # which request meets such a flip depends on the CPU's kernels

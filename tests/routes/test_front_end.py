@@ -127,6 +127,7 @@ def test_a_real_llama_server_has_the_models_front_end_until_it_is_given_another_
     assert (record["stage"], "default system prompt is left out" in record["finding"]) == ("input", True)
 
 
+@pytest.mark.slow
 def test_a_server_that_tokenizes_ids_again_is_shown_by_ids_that_do_not_survive_it(tiny):
     model, tokenizer = tiny(vocab_size=49152, num_hidden_layers=1), AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.save_pretrained(model)

@@ -36,6 +36,7 @@ def test_any_subset_of_sites_gives_the_smallest_module_that_it_can(tiny, tmp_pat
     assert ("To narrow it down, also show" in record["finding"]) == (record["operator"] != UP)
 
 
+@pytest.mark.slow
 def test_the_tensors_that_the_finding_asks_for_do_narrow_it(tiny, tmp_path):
     tensors, shown = run(tiny(), reweigh(UP, noisy))
     few, operators = only(shown, LAYERS), []
@@ -164,6 +165,7 @@ def test_one_module_in_16_bits_is_a_fault_where_live_claims_fp32(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("pattern", [".", r"layernorm$|mlp$|layers\.\d+$", LAYERS])
+@pytest.mark.slow
 def test_near_ties_between_experts_are_no_fault_and_one_wrong_token_is(tiny, tmp_path, pattern):
     model = tiny("qwen3_moe")
     tensors, shown = run(model, dtype=torch.float32)

@@ -34,6 +34,7 @@ def audited(model, engine, fault, **keys):
         ("int8", "weight_quantized", f"{MLP}.up_proj", "INT8, with a scale for the whole matrix"),
     ],
 )
+@pytest.mark.slow
 def test_a_simple_fault_is_explained_from_activations(tiny, fault, cause, operator, words):
     record = audited(tiny(num_hidden_layers=4), "Faulty", fault)
     assert (record["verdict"], record["cause"], record["operator"]) == ("drift", cause, operator), record["finding"]

@@ -49,6 +49,7 @@ def test_the_mapping_is_found_and_shown_by_layer(tiny, tmp_path):
 
 @pytest.mark.parametrize("layers", [[0], [2], [0, 1, 2]])
 @pytest.mark.parametrize("change", [noisy, lambda weight: weight.flip(1)], ids=["slight", "garbage"])
+@pytest.mark.slow
 def test_a_faulty_tensor_is_placed_too(tiny, tmp_path, layers, change):
     paths = [f"model.layers.{layer}.mlp.gate_proj" for layer in layers]
     tensors, shown = run(tiny(), together(*(reweigh(path, change) for path in paths)))

@@ -154,8 +154,9 @@ def test_a_fault_as_large_as_a_pass_says_it_would_have_shown_is_drift(tiny, tmp_
     record = log_audit(tiny(), tmp_path, dtype=dtype, top=top)
     sharpness = record["sharpness"]
     assert sharpness["fault"] == "attention_scale" and "would have shown the attention scores" in record["finding"]
+    less = 0.02 if dtype == "float32" else 0.1  # FP32's figure is the least that is ever stated, and so is cautious
     faulty, slight = (
-        log_audit(tiny(), tmp_path, dtype=dtype, top=top, scale=1 + share * sharpness["size"]) for share in (1, 0.02)
+        log_audit(tiny(), tmp_path, dtype=dtype, top=top, scale=1 + share * sharpness["size"]) for share in (1, less)
     )
     assert (faulty["verdict"], faulty["sharpness"], slight["verdict"]) == ("drift", None, "noise"), faulty["finding"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 
-from driftmatrix.audit.row import Row
+from driftmatrix.audit.row import Row, not_applied
 from driftmatrix.audit.text import count
 from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell
@@ -43,23 +43,28 @@ def judged_against(live: Sequence[Row]) -> Iterator[str]:
 
 
 def sharpest(passing: Sequence[Row]) -> Iterator[str]:
+    """The range of the cells' sharpness for one kind of fault, which is the attention's wherever a cell has that."""
     found = [one for row in passing if row.head and (one := row.head["sharpness"])]
-    if same := [one["size"] for one in found if one["fault"] == min(one["fault"] for one in found)]:
-        fault, (least, most) = _FAULTS[min(one["fault"] for one in found)], map(_percent, (min(same), max(same)))
+    if found:
+        fault = min(one["fault"] for one in found)
+        sizes = [one["size"] for one in found if one["fault"] == fault]
+        least, most = _percent(min(sizes)), _percent(max(sizes))
         size = least if least == most else f"{least} to {most}, by cell,"
-        yield f"The evidence would have shown {fault} being {size} too large."
+        yield f"The evidence would have shown {_FAULTS[fault]} being {size} too large."
 
 
 def unreached_edges(live: Sequence[Row]) -> Iterator[str]:
     """For each model, the edges that no cell crossed."""
     compared = [(row, row.head["edges"]) for row in live if row.head and row.verdict != "error"]
     done = {(row.cell.get("model"), edge["length"]) for row, edges in compared for edge in edges if edge["reached"]}
-    for row, edges in sorted(
-        compared, key=lambda pair: "input" not in pair[0].head["not_applied"] if pair[0].head else True
-    ):
+    for row, edges in sorted(compared, key=lambda pair: not _lacked_room(pair[0])):
         for edge in (edge for edge in edges if (row.cell.get("model"), edge["length"]) not in done):
             done.add((row.cell.get("model"), edge["length"]))
             yield f"Not tested: the model's {edge['name']} at {count(edge['length'], 'token')}. {_how(row, edge)}"
+
+
+def _lacked_room(row: Row) -> bool:
+    return "input" in not_applied(row)
 
 
 def _how(row: Row, edge: EdgeRecord) -> str:
@@ -68,11 +73,7 @@ def _how(row: Row, edge: EdgeRecord) -> str:
             length = well_past(edge["length"])
             keys = {"input": length, "requests": 1, "context": None, "edge": None, "workload": "single"}
             cell = cell.but(**keys, prompts="plain" if length <= _BUNDLED_TOKENS else "YOUR_LONG_TEXT.txt")
-            room = (
-                "Start live with room for it, and run"
-                if row.head and "input" in row.head["not_applied"]
-                else "To reach it"
-            )
+            room = "Start live with room for it, and run" if _lacked_room(row) else "To reach it"
             return f"{room}: {scrubbed(rerun_command(cell))}"
     return "Record a longer request to reach it."
 

@@ -19,6 +19,7 @@ from driftmatrix.trace import Request
 REQUESTS, TOKENS = 4, 128
 """The budget of each of the two rounds: so many requests, of up to so many output tokens."""
 _LONGER = 4
+"""A greedy request runs again with this many times its output, and with at least half of `TOKENS`."""
 _DOUBTS = ("few_positions", "near_bound", "choices.few")
 """The reasons that more of the same evidence can settle."""
 
@@ -81,7 +82,7 @@ def _longer(route: Route, request: Request) -> Request:
     if "context" not in route.not_applied:
         limits.append(route.cell.context or len(request.ids) + request.output)
     wanted = TOKENS if request.sampler else min(TOKENS, max(TOKENS // 2, _LONGER * request.output))
-    output = min(wanted, *(limit - len(request.ids) for limit in limits if limit), TOKENS)
+    output = min([wanted, *(limit - len(request.ids) for limit in limits if limit)])
     return replace(request, name=f"{request.name} (longer)", output=max(output, request.output))
 
 

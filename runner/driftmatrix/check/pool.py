@@ -15,7 +15,7 @@ from driftmatrix.verdict import Stage, Verdict
 _ONLY_CHOICES = ("choices.few", "choices.fit")
 """The reasons for the verdict of a request that shows sampled ids alone."""
 _SIGMAS = 2.5
-"""More than half of the requests must be over the bound by this many standard deviations. That takes seven."""
+"""The count of requests over the bound must pass half by this many standard deviations, which takes 7 requests."""
 
 
 @dataclass

@@ -31,9 +31,9 @@ from driftmatrix.trace import Exchange, Request, Trace
 Check = Callable[[Route, Signs], CellResult]
 
 _STEPS, _REQUESTS = 48, 16
-"""The first reading is taken on the requests that have the first so many output tokens, but on no more than so many."""
+"""The first reading uses the leading requests, until they have `_STEPS` output tokens or there are `_REQUESTS`."""
 _LONG, _SHORT = 256, 32
-"""Live gets a request of `_SHORT` tokens too if all of its own have more than `_LONG`, which a fault may need."""
+"""Where every prompt has over `_LONG` tokens, live also gets one of `_SHORT`, which a fault of long prompts spares."""
 _REACH = {"fp32": 2 * 2**13, "fp16": 2 * 2**3}
 """Twice the factor by which the next coarser precision rounds more."""
 

@@ -20,6 +20,7 @@ _SETTINGS = (
     *("chat_template.jinja", "chat_template.json", "merges.txt"),
 )
 _DISPUTES = 64
+"""The most tokens that are left out of a text so that both forms of the tokenizer agree on it."""
 
 
 class Tokenizer:

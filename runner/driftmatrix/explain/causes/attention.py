@@ -20,24 +20,24 @@ _HEAD_MAPS: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-EVERYWHERE = Place("", ("",), "attention")
+_EVERYWHERE = Place("", ("",), "attention")
 """Every attention, for a search that blames no module. In a drift, a later search finds the very module."""
 
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
     if not clues.places and clues.case.judgement.verdict != "drift":
-        yield from clues.fitted(partial(scaled, EVERYWHERE), Setting(1.0, (1.05,)))
+        yield from clues.fitted(partial(_scaled, _EVERYWHERE), Setting(1.0, (1.05,)))
     for place in clues.modules("attention"):
         layout, own = clues.case.layout, getattr(clues.model.config, "attn_logit_softcapping", None)
         root = layout.head_dim**0.5
-        yield from clues.fitted(partial(scaled, place), Setting(1.0, (1.05, 2, 0.5, root, 1 / root)))
+        yield from clues.fitted(partial(_scaled, place), Setting(1.0, (1.05, 2, 0.5, root, 1 / root)))
         yield from [_capped(place, own, 0)] if own else []
         yield from clues.fitted(partial(_capped, place, own), Setting(own, (200, 50, 20, 5), power=-2))
         for name, kv_head in _HEAD_MAPS.items() if layout.kv_heads > 1 and clues.effort >= Effort.DRIFT else ():
             yield place.edited("head_mapping", state("head_mapping", rule=name), with_attention(kv_head=kv_head))
 
 
-def scaled(place: Place, factor: float) -> Hypothesis:
+def _scaled(place: Place, factor: float) -> Hypothesis:
     return place.edited("attention_scale", state("attention_scale", factor=factor), with_attention(factor))
 
 

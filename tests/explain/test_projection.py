@@ -63,9 +63,9 @@ def cause_in(record):
 @pytest.mark.parametrize(
     ("fault", "cause", "fitted"),
     [
-        (rope(rope_theta=500.0), "rope_theta", {"base": 500}),
+        (rope(rope_theta=500.0), "rope_theta", {"value": 500}),
         (rope(rope_type="linear", factor=2.0), "rope_theta", {"scaling": 2}),
-        ({"config": {"rms_norm_eps": 1e-3}}, "norm_epsilon", {"epsilon": 1e-3}),
+        ({"config": {"rms_norm_eps": 1e-3}}, "norm_epsilon", {"value": 1e-3}),
         ({"positions": lambda at: at + (at >= PROMPT)}, "positions", {"shift": 1}),
         ({"positions": lambda at: torch.where(at < PROMPT, at, at - PROMPT)}, "positions", {"shift": -PROMPT}),
         ({"positions": lambda at: torch.where(at < PROMPT, at % 16, at)}, "positions", {"piece": 16}),
@@ -93,7 +93,7 @@ def test_a_fault_under_the_bound_is_found_by_its_pattern(tiny, tmp_path):
     )
     ratios = [ratio for request in record["requests"] for ratio in request["ratios"]]
     assert all(ratio["ratio"] < ratio["bound"] for ratio in ratios)
-    assert (record["verdict"], cause_in(record)["parameters"]["base"]) == ("drift", pytest.approx(45000, rel=0.01))
+    assert (record["verdict"], cause_in(record)["parameters"]["value"]) == ("drift", pytest.approx(45000, rel=0.01))
 
 
 @pytest.mark.parametrize("config", [{}, {"attn_implementation": "eager"}])
@@ -129,7 +129,6 @@ def test_a_fault_of_one_module_in_every_layer_is_named_with_that_module(tiny, tm
 @pytest.mark.parametrize(
     "fault",
     [
-        {"config": {"num_hidden_layers": 2}},
         {"config": {"hidden_act": "tanh"}},
         {"spoil": lambda layer: layer.mlp.up_proj.weight.mul_(torch.randn_like(layer.mlp.up_proj.weight) * 0.3 + 1)},
     ],

@@ -49,6 +49,8 @@ class Row:
     """The cell was planned, and has no record."""
     operator: str | None = None
     """The path in transformers of the smallest module that the evidence convicts."""
+    suspects: tuple[str, ...] = ()
+    """The paths that the evidence points to, the likeliest first. Only `operator` is a conviction."""
 
     @property
     def head(self) -> Record | None:
@@ -74,6 +76,7 @@ def rows_of(packed: Packed, conflict: str | None = None, reused: bool = False) -
         cast(Record, packed),
         reused,
         operator=record["operator"],
+        suspects=tuple(record.get("suspects", ())),
     )
     probes = [
         Row(

@@ -61,6 +61,7 @@ def _row(row: Row) -> dict[str, object]:
         "judged": live["judged"] if live else None,
         "sharpness": live["sharpness"] if live else None,
         "edges": live["edges"] if live else [],
+        "suspects": row.suspects,
     }
 
 

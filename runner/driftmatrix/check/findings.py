@@ -31,6 +31,8 @@ class Finding:
     other_stages: tuple[Stage, ...] = ()
     cause: Diagnosis | None = None
     operator: str | None = None
+    suspects: tuple[str, ...] = ()
+    """The modules that the evidence points to without convicting one, the likeliest first."""
     sharpness: Sharpness | None = None
     measures: bool = False
     """It is the measurement of one run of live. If a rerun was measured too, the record describes the rerun."""
@@ -57,6 +59,7 @@ class Decision:
     other_stages: tuple[Stage, ...] = ()
     cause: Diagnosis | None = None
     operator: str | None = None
+    suspects: tuple[str, ...] = ()
 
     @property
     def cause_name(self) -> str | None:
@@ -81,9 +84,13 @@ def decide(findings: Sequence[Finding]) -> Decision:
     cause = next((one for one in causes if one.is_named), causes[-1] if causes else None)
     operator = next((one.operator for one in deciding if one.operator), None)
     said = _said(deciding, measured, findings)
-    return Decision(
-        verdict, deciding[0].reason, said, (*notes, *failed), staged.stage, staged.other_stages, cause, operator
-    )
+    if staged.stage != "unexplained":
+        said = tuple(one for one in said if one.kind != "unsettled")
+    # A suspect is listed only until a module is convicted.
+    suspects = (operator,) if operator else next((one.suspects for one in reversed(findings) if one.suspects), ())
+    notes = tuple(one for one in notes if one.kind != "suspects" or not (operator or (cause and cause.is_named)))
+    stages = staged.stage, staged.other_stages
+    return Decision(verdict, deciding[0].reason, said, (*notes, *failed), *stages, cause, operator, suspects)
 
 
 def _vagueness(finding: Finding) -> int:

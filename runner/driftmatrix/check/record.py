@@ -72,6 +72,7 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "other_stages": list(result.explained.decision.other_stages),
         "cause": result.cause,
         "operator": result.operator,
+        "suspects": list(result.suspects),
         "judged": result.judged,
         "sharpness": result.sharpness,
         "edges": list(result.edges),

@@ -119,6 +119,11 @@ class CellResult:
         return self.leader.decision.operator
 
     @property
+    def suspects(self) -> tuple[str, ...]:
+        """The leader's; or in a cell that passes, those of the request that was searched."""
+        return next(filter(None, (one.decision.suspects for one in (self.leader, *self.requests))), ())
+
+    @property
     def said(self) -> list[Statement]:
         """The leader's finding, then one note of each kind that only other requests have."""
         leader = self.leader

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from driftmatrix.check.findings import Finding, failure, note
 from driftmatrix.check.result import RequestResult, urgency
 from driftmatrix.errors import InputError, RouteError, describe
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.diagnosis import Diagnosis, diagnose_output
+from driftmatrix.explain.diagnosis import Diagnosis
+from driftmatrix.explain.from_output import Searched, search_output
 from driftmatrix.explain.operators import Inspection, inspect, report
+from driftmatrix.explain.phase import phase_of
 from driftmatrix.explain.sharpness import sharpness
 from driftmatrix.explain.undeclared import undeclared
 from driftmatrix.models.sites import NoLayoutError
@@ -38,6 +41,8 @@ _ONLY_STORED += ("state_zero", "state_stale", "state_shift", "state_foreign", "s
 _MAYBE_STORED = ("scale", "head_order", "rope_pairing")
 _MOST_BYTES = 2**32
 """Unless `activations=true`, live is not asked for activations that would take more bytes than this in FP32."""
+_STAGED = 5
+"""The most requests whose first tokens give the stage."""
 _MOST_TOKENS = 256
 """Of a longer prompt that passes, only so many tokens are run again for their activations."""
 
@@ -57,7 +62,7 @@ def with_searches(
     def from_output(blames_modules: bool) -> Finding | None:
         others = (judged(one.request, runs[one.request]) for one in ranked if one is not worst)
         is_open = result.decision.cause_name in (None, "unexplained") and not result.decision.operator
-        return _from_output(case, diagnose_output(case, others, blames_modules, failures) if is_open else None)
+        return _from_output(case, search_output(case, others, blames_modules, failures)) if is_open else None
 
     try:
         case = judged(worst.request, runs[worst.request])
@@ -74,6 +79,10 @@ def with_searches(
         has_failed = case.judgement.verdict in ("drift", "inconclusive") and result.verdict != "noise"
         if may_show and observed and not case.judgement.slots and has_failed:
             result = result.adding(from_output(True))
+        if result.verdict == "drift" and result.decision.stage == "unexplained" and not case.judgement.slots:
+            alike = (one for one in ranked if one is not worst and one.verdict == worst.verdict)
+            cases = [case, *(judged(one.request, runs[one.request]) for one in islice(alike, _STAGED - 1))]
+            result = result.adding(_staged(result, cases))
         if cause := result.decision.cause:
             result = result.adding(note(undeclared(case, cause)))
         if result.verdict in ("noise", "exact"):
@@ -93,13 +102,25 @@ def _rank(result: RequestResult) -> tuple[object, ...]:
     return urgency(result)[0], *(-value for value in result.severity)
 
 
-def _from_output(case: Case, cause: Diagnosis | None) -> Finding | None:
+def _from_output(case: Case, searched: Searched) -> Finding | None:
+    cause, suspects = searched.cause, searched.suspects
     if not cause:
-        return None
+        said = state("suspects", paths=suspects, passes=case.judgement.verdict != "drift")
+        return Finding(notes=(said,), suspects=suspects) if suspects else None
     assert case.judgement.steps
     reason = state("beneath", ratio=case.judgement.steps.ratios()[0].ratio, fall=cause.parameters["fall"])
-    stage: Stage = "decode" if cause.parameters["decoder_only"] else "unexplained"
-    return Finding("drift", reason, (reason, cause.stated), stage=stage, cause=cause, explains=True)
+    stage: Stage = "unexplained"
+    if cause.parameters["decoder_only"] or cause.parameters["prefill_only"]:
+        stage = "decode" if cause.parameters["decoder_only"] else "producer"
+    elif (site := searched.operator and case.layout.by_name.get(searched.operator)) and site.layer == case.layout.layers:
+        stage = "head"
+    blame = {"stage": stage, "cause": cause, "operator": searched.operator, "suspects": suspects}
+    return Finding("drift", reason, (reason, cause.stated), explains=True, **blame)  # type: ignore[arg-type]
+
+
+def _staged(result: RequestResult, cases: Sequence[Case]) -> Finding | None:
+    found = None if result.decision.cause_name in ("sampling", "prompt_ids") else phase_of(cases)
+    return Finding("drift", found[1], (), (found[1],), stage=found[0]) if found else None
 
 
 def _from_modules(result: RequestResult, first: Case, case: Case, inspected: Inspected) -> Iterator[Finding]:
@@ -143,7 +164,7 @@ def _with_activations(result: RequestResult, case: Case, judged: Judged) -> tupl
         return case, note(state("note.no_activations", route=case.route.label) if asked is True else None)
     if passes and len(request.ids) > _MOST_TOKENS:
         request = replace(request, ids=request.ids[:_MOST_TOKENS], messages=None)
-    size = 4 * (len(request.ids) + request.output) * sum(site.width for site in case.layout.sites)
+    size = 4 * (len(request.ids) + request.output) * sum(site.width for site in case.layered.sites)
     if asked == "auto" and size > _MOST_BYTES:
         return case, note(state("note.many_activations", gib=size / 2**30))
     try:

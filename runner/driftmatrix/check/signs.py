@@ -8,8 +8,8 @@ import torch
 
 from driftmatrix.check.result import CellResult
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.clues import place_of
 from driftmatrix.explain.operators import Inspection
+from driftmatrix.explain.places import place_of
 from driftmatrix.judge.bounds import BOUNDS, FINENESS
 from driftmatrix.judge.fineness import grid_of
 from driftmatrix.models.numerics import NUMERICS

@@ -17,7 +17,8 @@ from driftmatrix.judge.states import state_errors, state_ratios
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.kv.cache import KV, same_bits, same_kv, states_of
 from driftmatrix.models.model import Model
-from driftmatrix.models.sites import Layout
+from driftmatrix.models.settings import Settings
+from driftmatrix.models.sites import Layout, layout_of
 from driftmatrix.models.tapping import checked_layout
 from driftmatrix.plan.cell import Cell
 from driftmatrix.records.types import Divergence
@@ -81,7 +82,16 @@ class Case:
     @property
     def layout(self) -> Layout:
         """The model's modules and the tensors between them. Raises NoLayoutError."""
-        return self.route.session.once("layout", lambda: checked_layout(self.reference.oracle_model()))
+        return self.route.session.once("layout", lambda: layout_of(self.reference.oracle_model()))
+
+    @property
+    def layered(self) -> Layout:
+        """The same, for running one layer at a time. Raises NoLayoutError if the model does not allow that."""
+        return self.route.session.once("layered", lambda: checked_layout(self.reference.oracle_model(), self.layout))
+
+    @property
+    def settings(self) -> Settings:
+        return self.route.session.once("settings", lambda: Settings(self.reference.floor_model()))
 
     @cached_property
     def divergence(self) -> Divergence | None:

@@ -1,8 +1,8 @@
 """What a cause is given, to propose its hypotheses from."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.evidence.cache import Span
-from driftmatrix.explain.fitting import Setting, differs, fitted
-from driftmatrix.explain.hypothesis import Evidence, Hypothesis
-from driftmatrix.models.change import Change, Edit
+from driftmatrix.explain.fitting import differs, fitted
+from driftmatrix.explain.hypothesis import Evidence, Family, Hypothesis
+from driftmatrix.explain.places import Place, places_in_every_layer
+from driftmatrix.models.change import Change
 from driftmatrix.models.model import Model
-from driftmatrix.models.traits import Kind, kind_of, weight_of
-from driftmatrix.statement import Statement
+from driftmatrix.models.sites import NoLayoutError
+from driftmatrix.models.traits import Kind
 
 PIECES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 """The usual sizes of the pieces that a prompt is prefilled in, in tokens."""
@@ -31,47 +32,16 @@ class Effort(IntEnum):
     """The output of a cell's worst request, for the faults that can stay under the bounds."""
     FINE = 2
     """The same where live may compute more finely than it is judged, so that still smaller faults can show."""
-    DRIFT = 3
+    POINTED = 3
+    """The same under the bounds, where the error stands out or points to a module."""
+    DRIFT = 4
     """The same if it is over a bound, or the cache of any request that does."""
-    GROSS = 4
+    GROSS = 5
     """An output that is far off, or a module that the cache convicts."""
-    ACTIVATIONS = 5
+    ACTIVATIONS = 6
     """A module that activations convict."""
-    ONE_SUSPECT = 6
+    ONE_SUSPECT = 7
     """The same, where only one suspect has weights."""
-
-
-@dataclass(frozen=True)
-class Place:
-    """One module, or the same module in every layer."""
-
-    name: str
-    """Its path, with `*` for every layer."""
-    paths: tuple[str, ...]
-    kind: Kind
-
-    @property
-    def path(self) -> str:
-        return self.paths[0]
-
-    def edited(self, cause: str, found: Statement, edit: Edit) -> Hypothesis:
-        return Hypothesis(cause, found, Change(edit, self.paths), self.name or None)
-
-
-def place_of(case: Case, *paths: str) -> Place:
-    layout, part = case.layout, case.models[0].module.get_submodule(paths[0])
-    name = layout.in_layer(paths[0], "*") if paths[1:] else paths[0]
-    return Place(name, paths, "attention" if f"{paths[0]}:query" in layout.by_name else kind_of(part))
-
-
-def places_in_every_layer(case: Case) -> list[Place]:
-    """All of the model's modules. Those that have the same role, and weights of the same shape, are one place."""
-    alike: defaultdict[object, list[str]] = defaultdict(list)
-    for path in dict.fromkeys(one.scope for one in case.layout.operations if one.scope):
-        kind = place_of(case, path).kind
-        weight = weight_of(case.reference.floor_model(), path) if kind in ("linear", "norm") else None
-        alike[case.layout.role(path), kind, None if weight is None else weight.shape].append(path)
-    return [place_of(case, *paths) for paths in alike.values()]
 
 
 @dataclass(frozen=True)
@@ -89,6 +59,8 @@ class Clues:
     """Live's output of the module at a path and the oracle's, `[tokens, channels]`, if that is where live is wrong."""
     failures: list[str] = field(default_factory=list)
     """What went wrong in the search."""
+    brief: Callable[[Change], float] | None = None
+    """A cheap estimate of the share of live's error that a change would leave, where the evidence has one."""
 
     @property
     def model(self) -> Model:
@@ -114,39 +86,39 @@ class Clues:
         cell = self.case.cell
         return [width for width in dict.fromkeys([cell.width, *cell.probe_widths, cell.block_size, *PIECES]) if width]
 
+    @property
+    def every_place(self) -> Sequence[Place]:
+        """Each module in every layer; none for a model without a plain list of layers."""
+        with suppress(NoLayoutError):
+            return self.case.route.session.once("places", lambda: places_in_every_layer(self.case))
+        return ()
+
     def modules(self, *kinds: Kind) -> list[Place]:
         return [place for place in self.places if place.kind in kinds]
 
     def part(self, place: Place) -> Any:
         return self.model.module.get_submodule(place.path)
 
-    def left_by(self, hypothesis: Hypothesis) -> float:
+    def left_by(self, hypothesis: Hypothesis, briefly: bool = False) -> float:
         """The share of live's error that is left with this fault."""
         if not (hypothesis.change and self.evidence.accepts(hypothesis.change)):
             return 1.0
+        if briefly and self.brief:
+            return self.brief(hypothesis.change)
         return float(self.evidence.residual(hypothesis.change).norm() / self.evidence.error.norm())
 
-    def fitted(self, member: Callable[[float], Hypothesis], setting: Setting) -> Iterator[Hypothesis]:
-        """Of hypotheses that differ in one positive number, the one that fits best, if any helps."""
-
-        def change(value: float) -> Change:
-            made = member(value).change
-            assert made
-            return made
+    def fitted(self, family: Family) -> Iterator[Hypothesis]:
+        """The member of the family that fits best, if any helps."""
+        setting = family.setting
 
         def residual(value: float) -> Tensor:
-            return self.evidence.error if value == setting.own else self.evidence.residual(change(value))
+            return self.evidence.error if value == setting.own else self.evidence.residual(family.change(value))
 
-        if not self.evidence.accepts(change(setting.starts[0])):
+        if not self.evidence.accepts(family.change(setting.starts[0])):
             return
-        setting = (
-            replace(setting, starts=setting.starts[: 1 if setting.own else 2])
-            if self.effort < Effort.DRIFT
-            else setting
-        )
         best = fitted(residual, setting, float(self.evidence.error.norm()))
         if best and differs(best, setting.own or 0, setting.least_change):
             # In FP32 the fit also absorbs the bias of an engine's sums, so a round number next to it is tried first.
             near = float(f"{best:.3g}")
             rounder = near != best and differs(near, setting.own or 0, setting.least_change)
-            yield from map(member, [near, best] if rounder and self.span else [best])
+            yield from map(family.member, [near, best] if rounder and self.span else [best])

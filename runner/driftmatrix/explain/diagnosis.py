@@ -1,10 +1,9 @@
 """Names the cause of a drift: chooses the evidence, searches the catalogue on it, and says what was confirmed."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -15,28 +14,19 @@ from driftmatrix.explain.causes import Cause, noting, search
 from driftmatrix.explain.causes.foreign_block import was_read
 from driftmatrix.explain.causes.plugin import plugin_hypotheses
 from driftmatrix.explain.causes.sampling import fitted_temperature
-from driftmatrix.explain.clues import Clues, Effort, Place, places_in_every_layer
+from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.cache import Span, wrong_span
 from driftmatrix.explain.evidence.other_floor import with_other_floor
-from driftmatrix.explain.evidence.output import Output, Projection
+from driftmatrix.explain.evidence.output import Output
 from driftmatrix.explain.evidence.states import starts_in_a_state, wrong_states
-from driftmatrix.explain.hypothesis import Evidence, Fit, equally_best, resembles
-from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, PROJECTION
+from driftmatrix.explain.hypothesis import Evidence, Fit
 from driftmatrix.judge.choices import OFF
-from driftmatrix.judge.fineness import head_grid
 from driftmatrix.judge.judgement import prompt_change
 from driftmatrix.judge.onset import onset_in_decoding
-from driftmatrix.models.change import Change
-from driftmatrix.models.sites import NoLayoutError
-from driftmatrix.routes.abilities import Replays
 from driftmatrix.statement import Statement, state
 
-_WITNESSES = 2
-"""Other requests on which a fault under the bounds must show too."""
-MANY = 128
-"""In so many values, no change resembles live's error by chance."""
-_GROSS = 0.15
-"""From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
+_RIVALS = 3
+"""How many faults that fit equally well a finding spells out."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +92,7 @@ def _searched(case: Case) -> Diagnosis:
         effort = Effort.DRIFT if isinstance(evidence, Span) else Effort.EVERY_REQUEST
         clues = Clues(case, evidence, effort, failures=failures)
         if fits := [fit for (fit,) in search(clues, tried)]:
-            return _in_cache(case, fits, span, clues.span) if span and clues.span else _named(fits)
+            return _in_cache(case, fits, span, clues.span) if span and clues.span else named(fits)
     return Diagnosis("unexplained", _first_sign(case, span, next(iter(failures), None)))
 
 
@@ -142,16 +132,21 @@ def _having(trait: Callable[[Cause], bool]) -> list[Cause]:
 def _in_cache(case: Case, fits: Sequence[Fit], whole: Span, view: Span) -> Diagnosis:
     part = view.positions.tolist() if len(view.ids) < len(whole.ids) else None
     only = bool(whole.start) and not part and onset_in_decoding(case.judgement, len(case.request.ids)) == 0
-    return _named(fits, part=part, in_output=bool(whole.start), decoder_only=only)
+    return named(fits, part=part, in_output=bool(whole.start), decoder_only=only)
 
 
-def _named(fits: Sequence[Fit], **where: Any) -> Diagnosis:
-    """The first of `fits` as the cause."""
+def named(fits: Sequence[Fit], **where: Any) -> Diagnosis:
+    """The first of `fits` as the cause. With `equal`, the others fit as well as it does."""
     fit, left = fits[0], fits[0].remainder
     values = {"part": None, "in_output": False, "decoder_only": False, "module": fit.hypothesis.module, **where}
     values |= {"ratio": left and left.ratio, "other_positions": left.strays if left else ()}
-    modules = (other.hypothesis.module for other in fits if other.cause == fit.cause)
-    values["elsewhere"] = [module for module in dict.fromkeys(modules) if module != fit.hypothesis.module]
+    values |= {
+        "layers": fit.hypothesis.layers,
+        "prefill_only": bool((change := fit.hypothesis.change) and change.prefill_only),
+    }
+    rivals = [other for other in fits[1:] if values.get("equal") or other.hypothesis.key]
+    values["equal"] = [state("equal", module=one.hypothesis.module, fit=one.found) for one in rivals[:_RIVALS]]
+    values["more"] = len(rivals[_RIVALS:])
     others = dict.fromkeys(other.cause for other in fits if other.cause != fit.cause)
     return Diagnosis(fit.cause, state("fitted", name=fit.cause, fit=fit.found, **values), tuple(others))
 
@@ -174,92 +169,3 @@ def _first_sign(case: Case, span: Span | None, failure: str | None) -> Statement
     return state(
         "unexplained", where=where, layer=layer, computed=computed, stored=stored, temperature=None, failure=failure
     )
-
-
-def diagnose_output(case: Case, others: Iterable[Case], blames_modules: bool, failures: list[str]) -> Diagnosis | None:
-    """The longer search of a cell's worst request, in its logits or logprobs. `others` are its other requests."""
-    if not output_may_tell(case):
-        return None
-    evidence = Projection(case)
-    effort = _effort(case, evidence)
-    places = _places(case) if effort > Effort.SLIGHT and blames_modules else ()
-    clues = Clues(case, evidence, effort, places, failures=failures)
-    fits: list[Fit] = []
-    with case.reference.weights.staying_wide():
-        for found in search(clues, _having(lambda cause: cause.effort > Effort.EVERY_REQUEST), every=True):
-            fits += sorted(filter(_is_clear, found), key=lambda fit: -fit.fall)
-            if any(fit.fall > PROJECTION.decisive for fit in fits):
-                break
-    best = equally_best(fits, lambda fit: 1 / fit.fall)
-    if not best or not (change := best[0].hypothesis.change) or not _holds(change, best[0].fall, evidence, others):
-        return None
-    only = change.decoder_only and evidence.spares_the_prefill(change)
-    return _named(best, in_output=only, decoder_only=only, fall=best[0].fall)
-
-
-def output_may_tell(case: Case) -> bool:
-    """Whether a cell's worst request gets the search in its logits or logprobs."""
-    steps, verdict = case.judgement.steps, case.judgement.verdict
-    if steps is None or not case.judgement.by_size or case.route.offers(Replays) is not None:
-        return False
-    if verdict == "drift":  # which a cache that is wrong explains better
-        return not (wrong_span(case) or all(ratio.within for ratio in steps.ratios()))
-    has_enough = len(steps.index) >= ENOUGH or (len(steps.index) > 1 and len(Projection(case).error) >= ENOUGH)
-    return has_enough and (_may_be_finer(case) or steps.ratios()[0].ratio > PROJECTION.from_ratio)
-
-
-def _may_be_finer(case: Case) -> bool:
-    """Whether nothing shows that live rounds as coarsely as the floor does."""
-    cell, oracle = case.cell, case.yardstick.oracle.logits
-    assert oracle is not None
-    return cell.finds_precision and cell.precision != "fp32" and head_grid(case.live, oracle) != cell.precision
-
-
-def _effort(case: Case, evidence: Projection) -> Effort:
-    assert case.judgement.steps
-    if case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios):
-        return Effort.GROSS if evidence.share > _GROSS else Effort.DRIFT
-    stands_out = case.judgement.steps.ratios()[0].ratio > PROJECTION.fall
-    return Effort.FINE if stands_out or _may_be_finer(case) else Effort.SLIGHT
-
-
-def _places(case: Case) -> Sequence[Place]:
-    with suppress(NoLayoutError):
-        return places_in_every_layer(case)
-    return ()
-
-
-def _is_clear(fit: Fit) -> bool:
-    """Among so many modules one resembles most faults, so it must cut the error far, or leave no more than a floor."""
-    is_at_the_floor = fit.remainder is not None and fit.remainder.ratio <= IMPROVEMENT
-    return not fit.hypothesis.module or fit.fall > PROJECTION.decisive or is_at_the_floor
-
-
-def fall_under_the_bounds(evidence: Projection, has_witnesses: bool) -> float:
-    """The factor by which a fault must cut an error that is no drift by its size. In few values, chance can do much."""
-    case = evidence.case
-    assert case.judgement.steps
-    if case.reference.shape.chooses and not has_witnesses:
-        return math.inf
-    is_thin = len(case.judgement.steps.index) < ENOUGH or not (has_witnesses or len(evidence.error) >= MANY)
-    return PROJECTION.decisive if is_thin else PROJECTION.fall
-
-
-def _holds(change: Change, fall: float, evidence: Projection, others: Iterable[Case]) -> bool:
-    """The request was chosen as the worst, and the fault fitted to it, so others are the fairer test.
-
-    With experts they are the only one: any small change may make the oracle's router flip as live's did.
-    """
-    judgement, is_decisive = evidence.case.judgement, fall > PROJECTION.decisive
-    if judgement.verdict == "drift" and (is_decisive or not change.rounds):
-        return True
-    usable = (Projection(other) for other in others if other.judgement.steps and other.judgement.by_size)
-    witnesses = list(islice(usable, _WITNESSES))
-    if judgement.verdict == "drift":
-        return resembles(change, *witnesses) if witnesses else fall >= PROJECTION.fall and len(evidence.error) >= MANY
-    if fall < fall_under_the_bounds(evidence, bool(witnesses)):
-        return False
-    if not witnesses:
-        return True
-    before = sum(float(one.error.square().sum()) for one in witnesses)
-    return sum(float(one.residual(change).square().sum()) for one in witnesses) * PROJECTION.again**2 <= before

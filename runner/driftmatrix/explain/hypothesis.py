@@ -5,14 +5,16 @@ within the bounds of rounding. It knows nothing of what live showed: that is the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from driftmatrix.explain.fitting import Setting
 from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.change import Change
 from driftmatrix.statement import Statement
@@ -44,6 +46,34 @@ class Hypothesis:
     """None for a fault that is known on sight and leaves nothing to compare, such as infinity."""
     module: str | None = None
     """The path of the module that it blames, if any. `*` stands for every layer."""
+    key: str | None = None
+    """The key of the config that it blames, if any."""
+    layers: Statement | None = None
+    """The kind of layer that it is confined to, if any."""
+
+    @property
+    def subject(self) -> Hashable:
+        """Hypotheses with the same subject differ only in a value."""
+        return self.cause, self.module, self.key
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Hypotheses that differ in one positive number, which is to be fitted."""
+
+    member: Callable[[float], Hypothesis]
+    setting: Setting
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "member", cache(self.member))  # evidence knows a change by its identity
+
+    def change(self, value: float) -> Change:
+        made = self.member(value).change
+        assert made
+        return made
+
+
+Proposal = Hypothesis | Family
 
 
 class Evidence(Protocol):
@@ -85,6 +115,11 @@ def fall_of(change: Change, evidence: Evidence) -> float:
     return float(evidence.error.norm() / evidence.residual(change).norm().clamp(min=1e-30))
 
 
+def size_of(change: Change, evidence: Evidence) -> float:
+    """The size of the change's effect, as a share of live's error."""
+    return float((evidence.error - evidence.residual(change)).norm() / evidence.error.norm())
+
+
 def resemblance(change: Change, *evidence: Evidence) -> float:
     """The cosine between live's error and the change's effect."""
     error = torch.cat([one.error for one in evidence])
@@ -94,7 +129,7 @@ def resemblance(change: Change, *evidence: Evidence) -> float:
 
 def resembles(change: Change, *evidence: Evidence) -> bool:
     """Whether live's error has the direction and the size of the change's effect, though it may not fall with it."""
-    sizes = [float((one.error - one.residual(change)).norm() / one.error.norm()) for one in evidence]
+    sizes = [size_of(change, one) for one in evidence]
     return 1 / 2 < median(sizes) < 2 and resemblance(change, *evidence) >= PROJECTION.resemblance
 
 

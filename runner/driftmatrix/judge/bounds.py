@@ -49,6 +49,20 @@ class _Projection(NamedTuple):
 PROJECTION = _Projection()
 
 
+class _Pointing(NamedTuple):
+    """How steadily the error must lean along one module's gain, in standard errors. None of these decides a verdict."""
+
+    leans: float = 3.8
+    """On one request of a cell that passes, before the others get a backward pass too."""
+    clear: float = 5.0
+    """For suspects to be searched, and to be reported in a drift."""
+    in_a_pass: float = 6.5
+    """For suspects to be reported though no ratio is over its bound."""
+
+
+POINTING = _Pointing()
+
+
 class _Fineness(NamedTuple):
     """Errors as a share of the BF16 reference's. FP16 has an eighth of that, and FP32 about 0.0001."""
 

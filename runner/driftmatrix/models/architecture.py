@@ -52,9 +52,13 @@ def without_weights() -> Iterator[None]:
         yield
 
 
+def built_without_weights(kind: Any, config: Any) -> Any:
+    with without_weights(), torch.random.fork_rng([]):
+        return kind(copy.deepcopy(config))
+
+
 def derived_buffers(module: Any) -> dict[str, Tensor]:
     """Constants that come from the config, such as RoPE's frequencies, computed anew in torch's default dtype."""
-    with without_weights(), torch.random.fork_rng([]):
-        fresh = type(module)(copy.deepcopy(module.config))
+    fresh = built_without_weights(type(module), module.config)
     stored = fresh.state_dict()
     return {name: buffer for name, buffer in fresh.named_buffers(remove_duplicate=False) if name not in stored}

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from contextvars import ContextVar
+from functools import partial, reduce
 from typing import Any, Literal
 
 import torch
@@ -76,15 +77,29 @@ def token_by_token(
     return torch.cat([rows(0, prompt), *(rows(at, at + 1) for at in range(prompt, query.shape[2]))], dim=1), None
 
 
+_wrappers: ContextVar[tuple[Callable[..., Any], ...]] = ContextVar("wrappers", default=())
+"""The wrappers of this pass, the outermost last. Passes that run in step each have their own."""
+_users: list[None] = []
+
+
+def _wrapped(*args: Any, **named: Any) -> Any:
+    kernel = type(ALL_ATTENTION_FUNCTIONS).get_interface(ALL_ATTENTION_FUNCTIONS, *args, **named)
+    return reduce(lambda inner, wrapper: partial(wrapper, inner), _wrappers.get(), kernel)
+
+
 @contextmanager
 def around_attention(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Calls `wrapper(kernel, module, query, key, value, mask, ...)` in place of each attention kernel.
 
     A few older models compute attention themselves, and are not reached.
     """
-    find = ALL_ATTENTION_FUNCTIONS.get_interface
-    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args, **named: partial(wrapper, find(*args, **named))
+    ALL_ATTENTION_FUNCTIONS.get_interface = _wrapped
+    _users.append(None)
+    reset = _wrappers.set((*_wrappers.get(), wrapper))
     try:
         yield
     finally:
-        ALL_ATTENTION_FUNCTIONS.get_interface = find
+        _wrappers.reset(reset)
+        _users.pop()
+        if not _users:
+            del ALL_ATTENTION_FUNCTIONS.get_interface

@@ -19,6 +19,10 @@ CacheChange = Callable[[KV, int, int], Tensor]
 """Takes a cache, a layer and a side, and returns that tensor as it would be with the fault."""
 
 
+class UnrunnableError(Exception):
+    """The model cannot compute with an edit, so live cannot have had that fault either."""
+
+
 @dataclass(frozen=True, eq=False)
 class Change:
     """Most changes set one field. With none set, the model is as it was."""
@@ -29,7 +33,11 @@ class Change:
     """The modules that `edit` is made to."""
     decoder_only: bool = False
     """The prefill is computed as it should be."""
+    prefill_only: bool = False
+    """The decode steps are computed as they should be, from the cache that the faulty prefill left."""
 
+    far: bool = False
+    """It acts on a token through the K and V of the tokens before it, so a pass over the last few does not show it."""
     rounds: bool = False
     """It rounds to a coarse grid. Live's own rounding moves some values to the next level, so live may only resemble
     the model with this change."""

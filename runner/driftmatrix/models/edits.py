@@ -13,9 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 from driftmatrix.models.attention import around_attention
 from driftmatrix.models.change import Edit
+from driftmatrix.models.grids import Grid
+from driftmatrix.models.linear import unwidened
 from driftmatrix.models.model import Model
 from driftmatrix.models.quantized.emulation import WeightGrid
-from driftmatrix.models.traits import weight_of
+from driftmatrix.models.sites import first_input
+from driftmatrix.models.streaming import changed
+from driftmatrix.models.traits import Kind, weight_of
 
 Angles = Callable[[Tensor], Tensor]
 """Maps positions `[...]` to RoPE angles `[..., rotary_dim / 2]`."""
@@ -27,13 +31,14 @@ def stored_as(part: Any, name: str, value: Tensor) -> Iterator[None]:
     widened = name in getattr(part, "parametrizations", ())
     holder, key = (part.parametrizations[name], "original") if widened else (part, name)
     held = holder._parameters if key in holder._parameters else holder._buffers
-    before, held[key] = held[key], value
-    parametrize._cache.pop((id(part), name), None)  # where `staying_wide` keeps the widened value
+    # `staying_wide` keeps the widened value there. The model's own is set aside, so that it is not widened again.
+    wide = parametrize._cache.pop((id(part), name), None)
     try:
-        yield
+        with holding(held, key, value):
+            yield
     finally:
-        held[key] = before
         parametrize._cache.pop((id(part), name), None)
+        parametrize._cache.update({} if wide is None else {(id(part), name): wide})
 
 
 def with_parameter(make: Callable[[Model, str], Tensor], name: str = "weight") -> Edit:
@@ -42,22 +47,16 @@ def with_parameter(make: Callable[[Model, str], Tensor], name: str = "weight") -
     The value exists only while its module runs, so that an edit to every layer holds one at a time.
     """
 
-    @contextmanager
-    def edit(model: Model, path: str) -> Iterator[None]:
+    def edit(model: Model, path: str) -> AbstractContextManager[Any]:
         part = model.module.get_submodule(path)
 
-        def begin(*_: Any) -> None:
+        def replaced() -> AbstractContextManager[None]:
             with model.aside():
                 value = make(model, path)
                 value = value.T if isinstance(part, Conv1D) and name == "weight" else value
-                running.enter_context(stored_as(part, name, value.to(getattr(part, name))))
+                return stored_as(part, name, value.to(getattr(part, name)))
 
-        with (
-            ExitStack() as running,
-            part.register_forward_pre_hook(begin),
-            part.register_forward_hook(lambda *_: running.close(), prepend=True),
-        ):
-            yield
+        return during_calls(part, replaced)
 
     return edit
 
@@ -92,32 +91,98 @@ def with_grid(grid: WeightGrid, plain: Model) -> Edit:
     return edit
 
 
-def with_setting(find: Callable[[Model, str], tuple[Any, str]], value: Any) -> Edit:
-    """`find` gives the object that holds the setting, and the setting's name."""
+def with_small_weight(name: str, make: Callable[[Tensor], Tensor]) -> Edit:
+    """For a parameter or buffer under the module, which the module may use without calling the one that owns it."""
 
-    @contextmanager
-    def edit(model: Model, path: str) -> Iterator[None]:
-        before = getattr(*(place := find(model, path)))
-        setattr(*place, value)
-        try:
-            yield
-        finally:
-            setattr(*place, before)
+    def edit(model: Model, path: str) -> AbstractContextManager[Any]:
+        owner, _, leaf = name.rpartition(".")
+        part = model.module.get_submodule(path).get_submodule(owner)
+        dtype = model.dtype if parametrize.is_parametrized(part, leaf) else getattr(part, leaf).dtype
+        return stored_as(part, leaf, changed(unwidened(part, leaf), lambda own: make(own.float()), dtype))
 
     return edit
 
 
+@contextmanager
+def holding(held: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    """The dict has this value meanwhile."""
+    before = {name: held[name]} if name in held else {}
+    held[name] = value
+    try:
+        yield
+    finally:
+        if not before:
+            del held[name]
+        held.update(before)
+
+
+@contextmanager
+def during_calls(part: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Meanwhile each call of the module runs inside `context()`."""
+
+    def begin(*_: Any) -> None:
+        running.enter_context(context())
+
+    with (
+        ExitStack() as running,
+        part.register_forward_pre_hook(begin),
+        part.register_forward_hook(lambda *_: running.close(), prepend=True),
+    ):
+        yield
+
+
+def with_attribute(name: str, value: Any) -> Edit:
+    return lambda model, path: holding(vars(model.module.get_submodule(path)), name, value)
+
+
 def with_output(compute: Callable[[Model, str, Tensor, Tensor], Tensor]) -> Edit:
-    """`compute` gets the module's input and its own output. A module that returns several tensors is left as it is."""
+    """`compute` gets the module's first input and its own first output."""
 
     def edit(model: Model, path: str) -> AbstractContextManager[Any]:
-        def replaced(_part: nn.Module, given: Any, own: Any) -> Any:
-            return compute(model, path, given[0], own).to(own.dtype) if isinstance(own, Tensor) else own
+        def replaced(_part: nn.Module, args: Any, named: Any, own: Any) -> Any:
+            first, *rest = own if isinstance(own, tuple) and own else (own,)
+            if not isinstance(first, Tensor):
+                return own
+            made = compute(model, path, first_input(args, named), first).to(first.dtype)
+            return (made, *rest) if isinstance(own, tuple) else made
 
         hook: AbstractContextManager[Any] = model.module.get_submodule(path).register_forward_hook(
-            replaced, prepend=True
+            replaced, prepend=True, with_kwargs=True
         )
         return hook
+
+    return edit
+
+
+def narrowed(dtype: torch.dtype, kind: Kind) -> Edit:
+    """The module's input and output are rounded to `dtype`; for attention, those of its kernel.
+
+    FP8 has a scale for each token, and is only what the module is given.
+    """
+
+    def rounded(values: Any) -> Any:
+        if not (isinstance(values, Tensor) and values.is_floating_point()):
+            return values
+        return (Grid.named("FP8 e4m3", "row").rounded(values) if dtype.itemsize == 1 else values.to(dtype)).to(values)
+
+    @contextmanager
+    def edit(model: Model, path: str) -> Iterator[None]:
+        edited = model.module.get_submodule(path)
+
+        def attend(own: Any, part: nn.Module, *given: Any, **named: Any) -> Any:
+            if part is not edited:
+                return own(part, *given, **named)
+            mixed, *rest = own(part, *map(rounded, given[:3]), *given[3:], **named)
+            return rounded(mixed), *rest
+
+        with ExitStack() as undo:
+            if kind == "attention":
+                undo.enter_context(around_attention(attend))
+            else:
+                undo.enter_context(edited.register_forward_pre_hook(lambda _part, args: tuple(map(rounded, args))))
+            if kind != "attention" and dtype.itemsize > 1:
+                undo.enter_context(with_output(lambda *given: rounded(given[-1]))(model, path))
+            yield
 
     return edit
 

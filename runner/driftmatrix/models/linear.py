@@ -14,8 +14,8 @@ from driftmatrix.models.lockstep import Need, in_step, wait_for
 from driftmatrix.models.shortcut import gives_same_bits, lacks_arithmetic, shortcut
 from driftmatrix.models.streaming import at_hand, must_read
 
-UNWIDENED = "driftmatrix_unwidened"
-"""The attribute under which a layer of the oracle has its weight as it is stored."""
+ONLY_WIDENED = "driftmatrix_only_widened"
+"""The attribute that marks a layer of the oracle whose weight is the stored one, widened and not otherwise changed."""
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 12, 2**16
 """With fewer rows or weights than these, widening the weights costs more than the FP32 kernel saves."""
@@ -43,12 +43,16 @@ def rows_are_independent(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _forward(part: nn.Linear, x: Tensor) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Refetching.apply(x, part)  # type: ignore[no-any-return, no-untyped-call]
     if in_step():
-        serve = partial(_for_all, part, part.bias)
-        result: Tensor = wait_for(Need((id(part), x.dtype), x, serve, partial(must_read, _stored(part))))
+        serve, stored = partial(_for_all, part, part.bias), unwidened(part, "weight")
+        is_plain = hasattr(part, ONLY_WIDENED) or not is_parametrized(part, "weight")
+        same = (id(stored), id(unwidened(part, "bias"))) if is_plain else id(part)  # twins share their weights
+        result: Tensor = wait_for(Need((same, x.dtype), x, serve, partial(must_read, stored)))
         return result
     watched = has_torch_function((x,))  # whoever intercepts torch's functions expects one call of `linear`
-    if not watched and hasattr(part, UNWIDENED) and part.in_features * part.out_features > _HUGE:
+    if not watched and hasattr(part, ONLY_WIDENED) and part.in_features * part.out_features > _HUGE:
         return _for_all(part, part.bias, [x])[0]
     weight = part.weight
     fused = part.bias is None or x.is_contiguous()  # otherwise torch rounds the product before it adds the bias
@@ -57,10 +61,23 @@ def _forward(part: nn.Linear, x: Tensor) -> Tensor:
     return F.linear(x, at_hand(weight), part.bias)
 
 
-def _stored(part: Any) -> Tensor:
-    """The weight before the oracle widens it or puts it on a grid, which would read a streamed one."""
-    weight: Tensor = part.parametrizations.weight.original if is_parametrized(part, "weight") else part.weight
+def unwidened(part: Any, name: str) -> Tensor:
+    """A parameter before the oracle widens it or puts it on a grid, which would read a streamed one."""
+    weight: Tensor = part.parametrizations[name].original if is_parametrized(part, name) else getattr(part, name)
     return weight
+
+
+class _Refetching(torch.autograd.Function):
+    """A linear layer whose backward pass fetches the weight again. torch's own would hold all widened weights."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, part: nn.Linear) -> Tensor:
+        context.part = part
+        return _forward(part, x.detach()).clone()  # the model may write into it, which a view does not allow
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return slope @ at_hand(context.part.weight), None
 
 
 def _is_worth_widening(x: Tensor, weight: Tensor) -> bool:
@@ -74,7 +91,7 @@ def _for_all(part: nn.Linear, bias: Tensor | None, inputs: list[Tensor]) -> list
     The floor need not have torch's bits, if that is slow.
     """
     rows = torch.cat([x.reshape(-1, x.shape[-1]) for x in inputs])
-    weight = at_hand(getattr(part, UNWIDENED if hasattr(part, UNWIDENED) else "weight"))
+    weight = at_hand(unwidened(part, "weight") if hasattr(part, ONLY_WIDENED) else part.weight)
     if _is_worth_widening(rows, weight):
         result = _in_parts(shortcut if rows_are_independent(rows.device, rows.dtype) else _widened, rows, weight, bias)
     else:

@@ -6,6 +6,7 @@ No request is padded or masked, so this suits any architecture.
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ class _Pass(threading.Thread):
     def __init__(self, work: Callable[[], Any], paused: threading.Semaphore) -> None:
         super().__init__(daemon=True)
         self._work, self._paused, self._resumed = work, paused, threading.Semaphore(0)
+        self._context = copy_context()
         self._default_dtype = torch.get_default_dtype()  # the FP64 oracle changes it, and it is not per thread
         self.need: Need | None = None
         self.outcome: Any = None
@@ -37,7 +39,7 @@ class _Pass(threading.Thread):
     def run(self) -> None:
         self._resumed.acquire()
         try:
-            self.outcome = self._work()
+            self.outcome = self._context.run(self._work)
         except BaseException as error:
             self.outcome = error
         self.need = None

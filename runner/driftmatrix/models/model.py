@@ -81,6 +81,13 @@ class Model:
         shared = {id(tensor): tensor for tensor in chain(self.module.parameters(), self.module.buffers())}
         return copy.deepcopy(self.module, shared)
 
+    def copy(self) -> "Model":
+        """This model with a twin for its module, so that the two can be edited apart while they run in step."""
+        copied = copy.copy(self)
+        copied.module = self.twin()
+        copied.config = copied.module.config.get_text_config()
+        return copied
+
     @contextmanager
     def computing(self) -> Iterator[None]:
         with torch.inference_mode():
@@ -163,6 +170,22 @@ class Intercepted(Model):
     @contextmanager
     def computing(self) -> Iterator[None]:
         with self._model.computing(), _Replacing(self._replacements):
+            yield
+
+    def aside(self) -> AbstractContextManager[None]:
+        return self._model.aside()
+
+
+class Differentiable(Model):
+    """`model`, in passes that a backward pass can follow."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.module, model.dtype)
+        self._model = model
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with self._model.computing(), torch.inference_mode(False), torch.enable_grad():
             yield
 
     def aside(self) -> AbstractContextManager[None]:

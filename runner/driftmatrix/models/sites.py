@@ -139,15 +139,13 @@ class NoLayoutError(Exception):
 
 def layout_of(model: Model) -> Layout:
     paths = {id(part): path for path, part in own_modules(model.module)}
-    count = model.shape.layers
-    lists = [path for path, part in own_modules(model.module) if isinstance(part, nn.ModuleList) and len(part) == count]
+    counts = (model.shape.layers, getattr(model.config, "num_hidden_layers", None))  # layers may share K and V
+    lists = [
+        path for path, part in own_modules(model.module) if isinstance(part, nn.ModuleList) and len(part) in counts
+    ]
     embedding, head = (paths.get(id(part)) for part in _ends(model.module))
     beside = (embedding or "").rpartition(".")[0]
     lists.sort(key=lambda path: not path.startswith(beside))  # a wrapper has its vision tower's layers too
-    if count < getattr(model.config, "num_hidden_layers", count) or (
-        not model.shape.states and len(model.shape.attending) < count
-    ):
-        raise NoLayoutError("the model's layers share K and V")
     if not (embedding and head):
         raise NoLayoutError("the model has no plain embedding and head")
     tries = ((stack, _Tracer(model, stack, head).run(_LENGTHS[0])) for stack in lists)
@@ -173,7 +171,7 @@ def layout_of(model: Model) -> Layout:
         tuple(sites),
         tuple(long.operations),
         stack,
-        count,
+        len(model.module.get_submodule(stack)),
         embedding,
         head,
         model.shape.kv_heads,

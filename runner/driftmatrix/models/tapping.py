@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from driftmatrix.models.attention import around_attention
 from driftmatrix.models.change import Change, Changed
 from driftmatrix.models.model import Intercepted, Model, OwnCache
-from driftmatrix.models.sites import BEFORE, Layout, NoLayoutError, Site, first_input, layout_of, outputs_of
+from driftmatrix.models.sites import BEFORE, Layout, NoLayoutError, Site, first_input, outputs_of
 
 Tap = Callable[[Site, Tensor], None]
 """Gets the model's own tensor with the token axis first. What it writes there, the model goes on with."""
@@ -130,12 +130,16 @@ class TappedPass:
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
 
 
-def checked_layout(model: Model) -> Layout:
-    """The model's layout, if its layers can be run one at a time over a whole sequence. Raises NoLayoutError.
+def checked_layout(model: Model, layout: Layout) -> Layout:
+    """`layout`, if the model's layers can be run one at a time over a whole sequence. Raises NoLayoutError.
 
     Otherwise each module would be held against other values than the model's, and a healthy one would seem wrong.
     """
-    layout, ids = layout_of(model), tuple(range(1, _PROMPT + _STEPS + 1))
+    count, ids = model.shape.layers, tuple(range(1, _PROMPT + _STEPS + 1))
+    if count < getattr(model.config, "num_hidden_layers", count) or (
+        not model.shape.states and len(model.shape.attending) < count
+    ):
+        raise NoLayoutError("the model's layers share K and V")
     cache, logits = OwnCache(model), []
     pieces = torch.tensor([ids]).split([_PROMPT, *[1] * _STEPS], dim=1)
     decoded = torch.cat([model.forward(piece, cache)[0] for piece in pieces])

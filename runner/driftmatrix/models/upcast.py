@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from driftmatrix.models.architecture import derived_buffers
-from driftmatrix.models.linear import UNWIDENED
+from driftmatrix.models.linear import ONLY_WIDENED
 from driftmatrix.models.model import Model
 from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.models.streaming import converted
@@ -90,7 +90,7 @@ class Upcast(Model):
             for name, weight in list(part.named_parameters(recurse=False)):
                 if weight.is_floating_point() and (weight.dtype != dtype or (part, name) in changes):
                     if type(part) is nn.Linear and name == "weight" and (part, name) not in changes:
-                        vars(part)[UNWIDENED] = weight
+                        vars(part)[ONLY_WIDENED] = True
                     parametrize.register_parametrization(
                         part, name, _Widen(dtype, changes.get((part, name))), unsafe=True
                     )

@@ -149,9 +149,13 @@ class Weights:
             return self.oracle(torch.float32, device)
         return self.reference(precision, device, kernel)
 
+    @property
+    def stays_wide(self) -> bool:
+        return self.size.total <= _SMALL and not self.streamed
+
     def staying_wide(self) -> AbstractContextManager[None]:
         """A context for many passes of the oracle in a row, in which a small model's weights are widened only once."""
-        return parametrize.cached() if self.size.total <= _SMALL and not self.streamed else nullcontext()
+        return parametrize.cached() if self.stays_wide else nullcontext()
 
     def keep_only(self, *precisions: Precision) -> None:
         """Lets go of copies in other dtypes, and under other claims."""

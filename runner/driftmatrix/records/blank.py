@@ -37,6 +37,7 @@ def error_record(planned: PlannedCell, reason: str, seconds: float = 0.0) -> Rec
         "other_stages": [],
         "cause": None,
         "operator": None,
+        "suspects": [],
         "judged": None,
         "sharpness": None,
         "edges": [],

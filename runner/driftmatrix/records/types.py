@@ -3,7 +3,7 @@
 A number that was not finite is stored as null, since JSON has no NaN.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -281,6 +281,7 @@ class Record(Heading):
     other_stages: list[Stage]
     cause: str | None
     operator: str | None  # the path of the smallest module that the evidence convicts
+    suspects: NotRequired[list[str]]  # the paths that the evidence points to, the likeliest first
     judged: Judged | None  # null where nothing was compared, and in a record from before version 3
     sharpness: Sharpness | None
     edges: list[EdgeRecord]

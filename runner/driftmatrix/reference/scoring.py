@@ -13,8 +13,8 @@ from driftmatrix.models.model import Model, OwnCache
 from driftmatrix.trace import Prefilled, Trace
 
 
-class _EnoughError(Exception):
-    """Ends a pass once the layers that were asked for are in hand."""
+class _EnoughError(BaseException):
+    """Ends a pass once the layers that were asked for are in hand. It is no failure, so no edit may catch it."""
 
 
 class _Pass:

@@ -1,6 +1,6 @@
 """Turns statements into English. Every sentence of a finding is a Jinja template in `phrases.yaml`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import cache
 from itertools import groupby
@@ -37,6 +37,21 @@ def listed(numbers: Iterable[int], noun: str, total: int | None = None) -> str:
     return f"{noun}{'s' * (len(values) > 1)} {', '.join(spans[:6])}{', ...' * (len(spans) > 6)}"
 
 
+def both(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def setting(value: Any) -> str:
+    """A value of a config. A long list is cut."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(setting, value[:4]))}{', ...' * (len(value) > 4)}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {setting(inner)}" for name, inner in value.items()) + "}"
+    if type(value) in (int, float):
+        return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.6g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
 @cache
 def phrases() -> dict[str, str]:
     loaded: dict[str, str] = yaml.safe_load(Path(__file__).with_name("phrases.yaml").read_bytes())
@@ -54,6 +69,8 @@ def _environment() -> jinja2.Environment:
         "times": times,
         "percent": percent,
         "listed": listed,
+        "both": both,
+        "setting": setting,
         "number": format,
         "quoted": repr,
         "opening": lambda value: (text := _shown(value))[:1].upper() + text[1:],

@@ -444,7 +444,7 @@ solo: >-
 # Causes. Each has what was fitted, and then how it was allowed for.
 cause: >-
   {% if name == 'unexplained' %}The cause was not found. {{ detail|opening }}.{% else %}Cause {{ name }}: {{ detail }}.{%
-  if also %} The cause {{ also|join(' or ') }} fits too.{% endif %}{% set step = { 'overflow': 'Look for a value that
+  if also and not detail.values.get('equal') %} The cause {{ also|join(' or ') }} fits too.{% endif %}{% set step = { 'overflow': 'Look for a value that
   overflows its dtype there', 'missing_slots': 'Check the block table, and what is written to the cache', 'dtype_bits':
   'Check the dtype in which the cache is written and read', 'head_order': 'Check how heads are split and joined',
   'layer_order': 'Check the order in which layers are copied', 'rope_pairing': "Check RoPE's pairing, and whether the
@@ -456,13 +456,42 @@ cause: >-
   'prompt_ids': 'Check the tokenizer and the BOS', 'foreign_block': 'Check whether blocks are shared or reused too
   early'}.get(name) %}{% if step %} {{ step }}.{% endif %}{% endif %}
 fitted: >-
-  {% if module %}in {{ module }}{{ ', that is in every layer' if '*' in module else '' }}, {% endif %}{{
-  fit }}{% if part %}, at {{ part|listed('position') }} only{% endif %}{% if decoder_only %}, in the decode steps
-  only{% endif %}{% if ratio is not none %}. {% if name in ('foreign_block', 'missing_slots') %}In the rest of the {{
+  {% if module and 'paths' not in fit.values %}in {{ module }}{{ ', that is in every layer' if '*' in module and not layers
+  else '' }}, {% endif %}{{ fit }}{% if layers %}, {{ layers }}{% endif %}{% if part %}, at {{ part|listed('position') }}
+  only{% endif %}{% if decoder_only %}, in the decode steps only{% elif prefill_only %}, in the prefill only{% endif
+  %}{% if ratio is not none %}. {% if name in ('foreign_block', 'missing_slots') %}In the rest of the {{
   'output' if in_output else 'prompt' }}, the error is only{% else %}Apart from this fault, the error is only{%
   endif %} {{ ratio|times }} what rounding gives{% endif %}{% if other_positions %}, except at {{
-  other_positions|listed('position') }}, where something else is wrong{% endif %}{% if elsewhere
-  %}. The same kind of fault in {{ elsewhere|join(' or ') }} fits as well{% endif %}
+  other_positions|listed('position') }}, where something else is wrong{% endif %}{% for other in equal %}{{
+  '. The evidence cannot tell this from: ' if loop.first else '; or ' }}{{ other }}{% endfor %}{% if more %}; or {{ more }}
+  more{% endif %}
+equal: "{% if module and 'paths' not in fit.values %}in {{ module }}, {% endif %}{{ fit }}"
+in_layers: in the {{ kind }} layers only ({{ layers|listed('layer') }})
+suspects: >-
+  {{ 'The error is within the bounds, but it' if passes else 'The error' }} points to {{ paths[0] }}{% if paths[1:] %}, and
+  less to {{ paths[1:]|join(' and ') }}{% endif %}. That is a suspicion and no conviction: no known fault there reproduces live.
+phase.prefill: >-
+  The prefill is wrong: {% if step %}output token {{ step }} is also wrong when live is asked for it as the first token
+  after a longer prompt{% else %}output token 0 is off, and no decode step comes before it{% endif %}.{% if start %} It is
+  right for a prompt of {{ (start - 1)|number(',') }} tokens, and wrong from {{ start|number(',') }} on.{% elif start == 0 %} It is
+  wrong even for a prompt of {{ length }} tokens.{% endif %}
+phase.decode: >-
+  {% if steps %}Output {{ steps|listed('token') }} {{ 'are' if steps[1:] else 'is' }} wrong when decoded, and right when
+  live is asked for {{ 'each' if steps[1:] else 'it' }} as the first token after a longer prompt.{% else %}Output token 0,
+  which the prefill alone gives, is right, and the tokens straight after it are wrong.{% endif %} So the fault is in
+  decoding, or in the cache that the prefill leaves for it.
+misread: >-
+  live {{ {'ignored': 'ignores ' ~ key, 'twice': 'applies ' ~ key ~ ' twice', 'default': 'has a default for ' ~ key,
+  'inverse': 'inverts ' ~ key, 'shifted': 'has ' ~ key ~ ' off by one layer'}.get(how, 'misreads ' ~ key) }}: it uses {{
+  value|setting }}, where {{ 'config.json' if stated else 'the model' }} has {{ own|setting }}
+small_weight: >-
+  {{ paths|both }} {{ 'are' if paths[1:] else 'is' }} {{ {'zeros': 'left out or not loaded, as if all zeros', 'ones':
+  'left out or not loaded, as if all ones', 'absent': 'left out', 'plus': 'too large by 1, as when conventions for 1 + weight are mixed',
+  'minus': 'too small by 1, as when conventions for 1 + weight are mixed'}.get(way) or 'multiplied by ' ~ factor|number('.6g')
+  }}{{ ', as when each of ' ~ factor|int ~ ' ranks adds it' if way == 'factor' and factor in (2, 4, 8) else '' }}
+skipped: "{{ paths|both }} {{ 'are' if paths[1:] else 'is' }} left out, and {{ 'their' if paths[1:] else 'its' }} input is passed on"
+dropped: the output of {{ paths|both }} is left out
+narrow_module: "{{ paths|both }} {{ 'compute' if paths[1:] else 'computes' }} in {{ dtype }}"
 unexplained: >-
   {% if where %}The error first exceeds rounding {{ where }}{% if computed %}. Layer {{ layer }}'s K and V are computed
   from the output of layer {{ layer - 1 }}, so look at the attention and the MLP of layer {{ layer - 1 }} first, and then
@@ -526,11 +555,6 @@ mask.self: >-
   no token can see itself
 mask.window: >-
   each token sees only a window of {{ window }} tokens
-mask.no_window: >-
-  the model's {{ of }} of {{ window|number(',') }} tokens is not applied
-mask.edge: >-
-  live's {{ of }} has {{ size|number(',') }} tokens{{ ' in the prefill' if prefill_only is defined else '' }}, where the model's has {{
-  window|number(',') }}
 mask.blind: >-
   each piece of {{ piece }} tokens cannot see the pieces before it
 mask.open: >-
@@ -541,7 +565,7 @@ missing_slots: >-
   the cache holds {{ 'NaN, as in memory that was never written,' if nan else 'zeros' }} in {{ tensors }}, {{
   heads|listed('head', head_count) }}, {{ positions|listed('position', position_count) }}
 norm_epsilon: >-
-  the {{ 'norm uses' if one else 'norms use' }} epsilon {{ epsilon|number('g') }}, where the model has {{
+  the norm uses epsilon {{ epsilon|number('g') }}, where the model has {{
   model_epsilon|number('g') }}
 overflow: >-
   NaN or infinity first appears {{ where }}{{ ', and earlier layers are within rounding' if layer else '' }}
@@ -555,7 +579,6 @@ positions.frozen: every output token has position {{ position }}
 positions.restart: the prompt's positions start again from 0 in each piece of {{ piece }} tokens
 positions.pads: token 0 has position {{ pads }}, as {{ pads }} pads on the left were counted and not masked
 prompt_ids: "the cache is of another prompt: {{ edit }}"
-qk_norm: the norm of {{ skipped|map('first')|map('upper')|join(' and ') }} was left out
 rope_pairing: >-
   {{ {'stored_adjacent': 'K is stored with adjacent pairs; for a dump, declare kv.rope=adjacent',
   'stored_reordered': 'K was reordered from adjacent pairs, though it had halves',
@@ -628,13 +651,13 @@ extent: >-
   channels %}, in {{ range(channels[0], channels[1] + 1)|listed('channel') }}{{ ', where live has zeros' if zero else ''
   }}{% endif %}
 explained: >-
-  {% if module %}in {{ module }}, {% endif %}{{ fit }}. Apart from this fault, the error is only {{ ratio|times }}
+  {% if module and 'paths' not in fit.values %}in {{ module }}, {% endif %}{{ fit }}. Apart from this fault, the error is only {{ ratio|times }}
   what rounding gives{% for other in also %}. {{ other }}{% endfor %}
-explained.also: It fits as well that {% if path %}in {{ path }}, {% endif %}{{ fit }}
+explained.also: It fits as well that {% if path and 'paths' not in fit.values %}in {{ path }}, {% endif %}{{ fit }}
 activation: it applies {{ function }}, where the model has {{ own }}
 attention_scale: the attention scores are {{ factor|number('.4g' if (factor - 1)|abs > 0.01 else '.7g') }} times what they should be
 soft_cap: >-
-  the {{ 'logits' if of == 'logits' else 'attention scores' }} have {% if cap %}a soft cap of {{ cap|number('.3g') }}{% else
+  the attention scores have {% if cap %}a soft cap of {{ cap|number('.3g') }}{% else
   %}no soft cap{% endif %}, where the model has {{ own|number('g') if own else 'none' }}
 head_mapping: >-
   {{ {'modulo': 'query head h reads KV head h mod the number of KV heads, as if they were tiled and not repeated',
@@ -657,17 +680,13 @@ other_weight: >-
   it has the weight of {% if name %}{{ name }}{% else %}the same module {{ step|abs }} layer{{ 's' if step|abs > 1 else ''
   }} {{ 'later' if step > 0 else 'earlier' }}{% endif %}
 other_weight.swapped: "{{ names|join(' and ') }} have each other's weights"
-norm_offset: >-
-  {% if offset %}the norm's weight is too {{ 'large' if offset > 0 else 'small' }} by 1, as when conventions for
-  1 + weight are mixed{% else %}the norm's weight is all ones{% endif %}
-tied_head: the head has the embedding's weight, though the checkpoint has one of its own
+tied_head: the head has the embedding's weight, though the checkpoint has one of its own and tie_word_embeddings is false
 narrow_sums: >-
   the sum is rounded to {{ dtype }} after every {% if block > 1 %}{{ block }} terms{% else %}term{% endif %}, and not
   kept in FP32
 lost_shard: >-
   {{ 'input' if inputs else 'output' }} channels {{ first }}-{{ last }} are missing, which is one shard of {{ shards }}
-missing_bias: the bias is left out
-output_scale: that module's output is {{ factor|number('.6g') }} times what it should be
+output_scale: the output of {{ paths|both }} is {{ factor|number('.6g') }} times what it should be
 unmatched.mapped: activation.map leaves it out.
 unmatched.shape: Its shape {{ shape }} is not {{ tokens|join(' or ') }} tokens by the width of any module.
 unmatched.short: One token is too few to match it by value.

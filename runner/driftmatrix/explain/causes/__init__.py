@@ -5,8 +5,9 @@ without a change is taken on its file's word.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from driftmatrix.errors import describe
 from driftmatrix.explain.causes import (
@@ -21,18 +22,19 @@ from driftmatrix.explain.causes import (
     layout,
     mask,
     missing_slots,
+    modules,
     narrow_sums,
     norm_epsilon,
-    output_scale,
     overflow,
     positions,
     prompt_ids,
-    qk_norm,
     rope_pairing,
     rope_precision,
     rope_theta,
     sampling,
     scale,
+    settings,
+    small_weights,
     states,
     token_shift,
     weight_quantized,
@@ -40,17 +42,20 @@ from driftmatrix.explain.causes import (
 )
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.cache import Span
-from driftmatrix.explain.hypothesis import Fit, Hypothesis, confirm
+from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal, confirm
+from driftmatrix.models.change import UnrunnableError
 from driftmatrix.secret import scrubbed
 
 
 @dataclass(frozen=True)
 class Cause:
-    hypotheses: Callable[[Clues], Iterable[Hypothesis]]
+    hypotheses: Callable[[Clues], Iterable[Proposal]]
     effort: Effort = Effort.DRIFT
     """The least effort at which it is tried."""
     in_module: bool = False
     """It blames a module."""
+    in_config: bool = False
+    """It blames a key of the config."""
     in_storage: bool = False
     """It is a fault of stored values, which later layers may have read."""
     in_nan: bool = False
@@ -76,31 +81,34 @@ CATALOGUE = (
     Cause(_from_cache(head_order.hypotheses), in_storage=True),
     Cause(_from_cache(layer_order.hypotheses)),
     Cause(rope_pairing.hypotheses),
-    Cause(qk_norm.hypotheses),
+    Cause(modules.skipped_norms, Effort.POINTED, in_module=True),
     Cause(rope_precision.hypotheses, Effort.FINE),
     Cause(_from_cache(layout.hypotheses)),
     Cause(_from_cache(token_shift.hypotheses)),
-    Cause(norm_epsilon.in_all_norms, Effort.SLIGHT),
+    Cause(settings.of("norm_epsilon"), Effort.SLIGHT, in_config=True),
     Cause(_from_cache(scale.hypotheses), in_storage=True),
     Cause(positions.hypotheses, Effort.SLIGHT),  # far into a sequence, an offset looks like a slight RoPE scaling too
+    Cause(settings.of("rope_theta"), Effort.SLIGHT, in_config=True, last_resort=True),
     Cause(rope_theta.hypotheses, Effort.SLIGHT),
     Cause(kv_quantized.hypotheses, Effort.SLIGHT, in_storage=True),
-    Cause(mask.at_the_edge, Effort.SLIGHT),
+    Cause(settings.of("mask"), Effort.SLIGHT, in_config=True),
     Cause(mask.hypotheses),
     Cause(_from_cache(prompt_ids.hypotheses), reaches_the_end=True),
     Cause(_from_cache(foreign_block.hypotheses), last_resort=True),
     Cause(sampling.hypotheses, Effort.EVERY_REQUEST),
+    Cause(settings.of(*settings.OTHERS), Effort.POINTED, in_config=True, last_resort=True),
     Cause(attention.hypotheses, Effort.SLIGHT, in_module=True),
     Cause(head.hypotheses, in_module=True),
     Cause(activation.hypotheses, Effort.FINE, in_module=True),
-    Cause(weights.of_norms, in_module=True),
-    Cause(norm_epsilon.in_one_norm, in_module=True),
+    Cause(small_weights.hypotheses, Effort.POINTED, in_module=True),
+    Cause(norm_epsilon.hypotheses, Effort.POINTED, in_module=True),
+    Cause(modules.hypotheses, Effort.POINTED, in_module=True),
+    Cause(weights.lost_shards, Effort.POINTED, in_module=True),
     Cause(weights.rearranged, Effort.GROSS, in_module=True),
     Cause(weights.misplaced, Effort.GROSS, in_module=True),
-    Cause(weights.without_bias, in_module=True),
-    Cause(output_scale.hypotheses, in_module=True),
     Cause(weight_quantized.in_every_matrix, Effort.FINE, last_resort=True),
     Cause(weight_quantized.in_one_matrix, Effort.ACTIVATIONS, in_module=True, last_resort=True),
+    Cause(modules.narrower, in_module=True, last_resort=True),
     Cause(narrow_sums.hypotheses, Effort.ONE_SUSPECT, in_module=True, last_resort=True),
 )
 
@@ -108,15 +116,19 @@ CATALOGUE = (
 def search(clues: Clues, causes: Iterable[Cause], every: bool = False) -> Iterator[list[Fit]]:
     """For each cause that fits, in turn: its first hypothesis that is confirmed, or with `every`, all of them."""
     for cause in (one for one in causes if one.effort <= clues.effort):
-        fits = []
+        fits: list[Fit] = []
         with noting(clues.failures):
-            for hypothesis in cause.hypotheses(clues):
-                if fit := confirm(hypothesis, clues.evidence):
-                    fits.append(fit)
-                    if not every:
-                        break
+            found = (fit for proposal in cause.hypotheses(clues) for fit in tried(clues, proposal))
+            fits = list(islice(found, None if every else 1))
         if fits:
             yield fits
+
+
+def tried(clues: Clues, proposal: Proposal) -> Iterator[Fit]:
+    """The hypothesis, or the best of the family, if it is confirmed."""
+    with suppress(UnrunnableError):
+        members = clues.fitted(proposal) if isinstance(proposal, Family) else [proposal]
+        yield from filter(None, (confirm(one, clues.evidence) for one in members))
 
 
 @contextmanager

@@ -28,10 +28,10 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
-    names = [name for name in _FUNCTIONS if "GELU" in name or clues.effort >= Effort.DRIFT]  # only these are so alike
+    names = [name for name in _FUNCTIONS if "GELU" in name or clues.effort > Effort.FINE]  # only these are so alike
     for place, name in product(clues.modules("activation"), names):
         own = type(clues.part(place)).__name__.removesuffix("Activation")
-        if "GELU" in own.upper() or clues.effort >= Effort.DRIFT:
+        if "GELU" in own.upper() or clues.effort > Effort.FINE:
             found = state("activation", function=name, own=own)
             yield place.edited("activation", found, _applying(_FUNCTIONS[name]))
 

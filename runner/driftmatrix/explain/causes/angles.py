@@ -55,7 +55,7 @@ def first_layer_fits(span: Span, change: CacheChange) -> bool:
 
 
 def turning(rope: Rope, cause: str, found: Statement, angles: Angles, gain: float | None = None) -> Hypothesis:
-    return Hypothesis(cause, found, Change(with_angles(angles, gain), (rope.path,)))
+    return Hypothesis(cause, found, Change(with_angles(angles, gain), (rope.path,), far=True))
 
 
 def turning_or_storing(

@@ -5,9 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from driftmatrix.explain.clues import Clues, Effort, Place
+from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.fitting import Setting
-from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.explain.hypothesis import Family, Hypothesis, Proposal
+from driftmatrix.explain.places import Place
 from driftmatrix.models.edits import with_attention
 from driftmatrix.statement import state
 
@@ -24,15 +25,15 @@ _EVERYWHERE = Place("", ("",), "attention")
 """Every attention, for a search that blames no module. In a drift, a later search finds the very module."""
 
 
-def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+def hypotheses(clues: Clues) -> Iterator[Proposal]:
     if not clues.places and clues.case.judgement.verdict != "drift":
-        yield from clues.fitted(partial(_scaled, _EVERYWHERE), Setting(1.0, (1.05,)))
+        yield Family(partial(_scaled, _EVERYWHERE), Setting(1.0, (1.05,)))
     for place in clues.modules("attention"):
         layout, own = clues.case.layout, getattr(clues.model.config, "attn_logit_softcapping", None)
         root = layout.head_dim**0.5
-        yield from clues.fitted(partial(_scaled, place), Setting(1.0, (1.05, 2, 0.5, root, 1 / root)))
+        yield Family(partial(_scaled, place), Setting(1.0, (1.05, root, 1 / root, 2, 0.5)))
         yield from [_capped(place, own, 0)] if own else []
-        yield from clues.fitted(partial(_capped, place, own), Setting(own, (200, 50, 20, 5), power=-2))
+        yield Family(partial(_capped, place, own), Setting(own, (200, 20, 5, 50), power=-2))
         for name, kv_head in _HEAD_MAPS.items() if layout.kv_heads > 1 and clues.effort >= Effort.DRIFT else ():
             yield place.edited("head_mapping", state("head_mapping", rule=name), with_attention(kv_head=kv_head))
 
@@ -42,4 +43,4 @@ def _scaled(place: Place, factor: float) -> Hypothesis:
 
 
 def _capped(place: Place, own: float | None, cap: float) -> Hypothesis:
-    return place.edited("soft_cap", state("soft_cap", cap=cap, own=own, of="attention"), with_attention(cap=cap))
+    return place.edited("soft_cap", state("soft_cap", cap=cap, own=own), with_attention(cap=cap))

@@ -1,15 +1,12 @@
-"""An output head that has the embedding's weight, or lacks its soft cap."""
+"""An output head that has the embedding's weight."""
 
 from collections.abc import Iterator
 
 from driftmatrix.explain.clues import Clues
 from driftmatrix.explain.hypothesis import Hypothesis
-from driftmatrix.models.edits import with_parameter, with_setting
+from driftmatrix.models.edits import with_parameter
 from driftmatrix.models.traits import weight_of
 from driftmatrix.statement import state
-
-_NO_CAP = 2.0**20
-"""A cap that changes no logit. Some configs refuse to have none."""
 
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
@@ -18,6 +15,3 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
         if len(shapes) == 1 and not getattr(clues.model.config, "tie_word_embeddings", False):
             tied = with_parameter(lambda model, _path: weight_of(model, clues.case.layout.embedding))
             yield place.edited("tied_head", state("tied_head"), tied)
-        if cap := getattr(clues.model.config, "final_logit_softcapping", None):
-            uncapped = with_setting(lambda model, _path: (model.config, "final_logit_softcapping"), _NO_CAP)
-            yield place.edited("soft_cap", state("soft_cap", cap=0, own=cap, of="logits"), uncapped)

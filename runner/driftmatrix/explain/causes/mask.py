@@ -11,10 +11,11 @@ from driftmatrix.explain.evidence.cache import Span
 from driftmatrix.explain.fitting import minimise
 from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.models.change import Change, Changed
-from driftmatrix.models.edits import with_setting
 from driftmatrix.reference.scoring import run_pass
 from driftmatrix.statement import state
 
+_NEAR = ("mask.window", "mask.self")
+"""The masks that change what the last tokens see."""
 _PROBED = 8
 """Tokens on which a model is asked whether it takes a mask."""
 
@@ -30,29 +31,9 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
                 yield _best(clues, partial(_pads, token=token, position=position), 1, max(512, len(clues.span.ids)))
 
 
-def at_the_edge(clues: Clues) -> Iterator[Hypothesis]:
-    """The model's own window or chunk, one key off or left out. In a long one that is a slight fault."""
-    for name, kind in (("sliding_window", "sliding window"), ("attention_chunk_size", "attention chunk")):
-        own = getattr(clues.model.config, name, None)
-        if isinstance(own, int) and 1 < own <= clues.length:
-            for size in (clues.length + 1, own + 1, own - 1):
-                found = state("mask.no_window" if size > clues.length else "mask.edge", window=own, size=size, of=kind)
-                setting = with_setting(lambda model, _path, name=name: (model.config, name), size)  # type: ignore[misc]
-                yield Hypothesis("mask", found, Change(setting, ("",)))
-                yield Hypothesis("mask", found, Change(setting, ("",), decoder_only=True))
-            found = state("mask.edge", window=own, size=own + 1, of=kind, prefill_only=True)
-            kinds = {*(getattr(clues.model.config, "layer_types", None) or ())}  # a given mask serves every layer
-            if name == "sliding_window" and kinds <= {"sliding_attention"} and _takes_masks(clues):
-                yield Hypothesis("mask", found, Change(visible=partial(_wider_in_prefill, own, clues.prompt)))
-
-
-def _wider_in_prefill(window: int, prompt: int, query: Tensor, key: Tensor) -> Tensor:
-    return (key <= query) & (query - key < window + (query < prompt))
-
-
 def _seeing(kind: str, visible: Callable[[Tensor, Tensor], Tensor], later: bool = False, **fitted: int) -> Hypothesis:
     """`visible` takes the columns of queries and of keys. With `later`, the fault is in the decoder only."""
-    return Hypothesis("mask", state(kind, **fitted), Change(visible=visible, decoder_only=later))
+    return Hypothesis("mask", state(kind, **fitted), Change(visible=visible, decoder_only=later, far=kind not in _NEAR))
 
 
 def _looking_ahead(end: int) -> Iterator[Hypothesis]:
@@ -101,7 +82,7 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
     if steps and steps.over.any() and (step := steps.index[int(steps.over.int().argmax())]):
         yield from (_window(size) for size in range(prompt + step - 3, prompt + step) if size > 0)
         return
-    left = cache(lambda size: clues.left_by(_window(size)))
+    left = cache(lambda size: clues.left_by(_window(size), briefly=True))
     if left(best := min((2**power for power in range(1, prompt.bit_length() + 1)), key=left)) < 0.9:
         yield from map(_window, (best - 1, best, best + 1))
         yield _best(clues, _window, best // 2, min(2 * best, prompt))

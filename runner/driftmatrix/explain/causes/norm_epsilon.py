@@ -1,39 +1,24 @@
-"""Another epsilon in the norms."""
+"""Another epsilon in one norm."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 from driftmatrix.explain.clues import Clues
 from driftmatrix.explain.fitting import Setting
-from driftmatrix.explain.hypothesis import Hypothesis
-from driftmatrix.models.change import Change
-from driftmatrix.models.edits import with_setting
-from driftmatrix.models.model import Model
-from driftmatrix.models.traits import epsilon_name, epsilons_of
+from driftmatrix.explain.hypothesis import Family, Hypothesis
+from driftmatrix.explain.places import Place
+from driftmatrix.models.edits import with_attribute
+from driftmatrix.models.traits import epsilon_name
 from driftmatrix.statement import state
 
 
-def in_all_norms(clues: Clues) -> Iterator[Hypothesis]:
-    span, epsilons = clues.span, epsilons_of(clues.model)
-    if epsilons and not (span and (span.off[0][0] > 1 or span.shape.attending[0])):  # it would show in the first layers
-        yield from _fitted(clues, tuple(epsilons), next(iter(epsilons.values())), None)
-
-
-def in_one_norm(clues: Clues) -> Iterator[Hypothesis]:
+def hypotheses(clues: Clues) -> Iterator[Family]:
     for place in clues.modules("norm"):
-        if name := epsilon_name(clues.part(place)):
-            yield from _fitted(clues, place.paths, getattr(clues.part(place), name), place.name)
+        if (name := epsilon_name(clues.part(place))) and (own := getattr(clues.part(place), name)):
+            setting = Setting(own, (own * 10, own * 1e3, 1.0), least_change=0.05)
+            yield Family(partial(_member, place, name, own), setting)
 
 
-def _fitted(clues: Clues, paths: tuple[str, ...], own: float, module: str | None) -> Iterator[Hypothesis]:
-    def member(epsilon: float) -> Hypothesis:
-        found = state("norm_epsilon", epsilon=epsilon, model_epsilon=own, one=module is not None)
-        return Hypothesis("norm_epsilon", found, Change(with_setting(_epsilon, epsilon), paths), module)
-
-    if own:
-        yield from clues.fitted(member, Setting(own, (own * 10, own * 1e3, 1.0), least_change=0.05))
-
-
-def _epsilon(model: Model, path: str) -> tuple[Any, str]:
-    part = model.module.get_submodule(path)
-    return part, epsilon_name(part) or "eps"
+def _member(place: Place, name: str, own: float, epsilon: float) -> Hypothesis:
+    found = state("norm_epsilon", epsilon=epsilon, model_epsilon=own)
+    return place.edited("norm_epsilon", found, with_attribute(name, epsilon))

@@ -38,13 +38,13 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
     yield Hypothesis("positions", state("positions.frozen", position=prompt), frozen)
     for offset in () if rope_of(clues.model) else (1, 2):
         found = state("positions", tokens=[0], positions=[offset], offset=offset)
-        yield Hypothesis("positions", found, Change(positions=partial(torch.add, other=offset)))
+        yield Hypothesis("positions", found, Change(positions=partial(torch.add, other=offset), far=True))
 
     def restarting(width: int, true: Tensor) -> Tensor:
         return torch.where(true < prompt, true % width, true)
 
     for width in (width for width in clues.widths if prompt / 16 <= width < prompt):
-        change = Change(positions=partial(restarting, width))
+        change = Change(positions=partial(restarting, width), far=True)
         yield Hypothesis("positions", state("positions.restart", piece=width), change)
 
 

@@ -43,7 +43,7 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
 def _reordered(model: Model, order: Tensor) -> Change:
     """Q and K have each head's dimensions in this order when RoPE turns them."""
     edit = with_output(lambda *given: given[-1].unflatten(-1, (-1, len(order)))[..., order].flatten(-2))
-    return Change(edit, paths_named(model, "q_norm", "k_norm") or paths_named(model, "q_proj", "k_proj"))
+    return Change(edit, paths_named(model, "q_norm", "k_norm") or paths_named(model, "q_proj", "k_proj"), far=True)
 
 
 def _in_cache(span: Span, rope: Rope, computed: Change, before: Tensor, after: Tensor) -> list[Change]:

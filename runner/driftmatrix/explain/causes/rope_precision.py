@@ -7,17 +7,32 @@ from torch import Tensor
 
 from driftmatrix.explain.causes.angles import suspect_rope, turning_or_storing
 from driftmatrix.explain.clues import Clues
-from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.explain.hypothesis import Hypothesis, size_of
 from driftmatrix.models.edits import Angles
 from driftmatrix.statement import state
 
+_OF_A_SIZE = 6
+"""Without a cache, a dtype is tried if the error of rounding the angles to it is within this factor of live's."""
+
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
-    if rope := suspect_rope(clues):
-        for name, dtype in (("BF16", torch.bfloat16), ("FP16", torch.float16)):
-            for what, angles in _roundings(rope.frequencies.float(), dtype):
-                found = state("rope_precision", rounded=what, dtype=name)
-                yield from turning_or_storing(clues, rope, "rope_precision", found, angles)
+    if not (rope := suspect_rope(clues)):
+        return
+    for name, dtype in (("BF16", torch.bfloat16), ("FP16", torch.float16)):
+        found = [
+            one
+            for what, angles in _roundings(rope.frequencies.float(), dtype)
+            for one in turning_or_storing(
+                clues, rope, "rope_precision", state("rope_precision", rounded=what, dtype=name), angles
+            )
+        ]
+        probe = None if clues.span else found[1].change
+        if not probe or (clues.evidence.accepts(probe) and _is_of_a_size(size_of(probe, clues.evidence))):
+            yield from found
+
+
+def _is_of_a_size(size: float) -> bool:
+    return 1 / _OF_A_SIZE < size < _OF_A_SIZE
 
 
 def _roundings(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[list[str], Angles]]:

@@ -1,6 +1,7 @@
 """Another RoPE base or scaling."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import torch
@@ -10,7 +11,7 @@ from driftmatrix.explain.causes.angles import as_points, suspect_rope, turned, t
 from driftmatrix.explain.clues import Clues
 from driftmatrix.explain.evidence.cache import Span
 from driftmatrix.explain.fitting import Setting, differs, minimise, roundest
-from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.explain.hypothesis import Family, Hypothesis, Proposal
 from driftmatrix.models.change import Change
 from driftmatrix.models.edits import Angles
 from driftmatrix.models.traits import Rope, rope_of
@@ -22,10 +23,11 @@ _SAME = 1e-3
 """A base or a factor within this share of the model's is the model's."""
 
 
-def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
+def hypotheses(clues: Clues) -> Iterator[Proposal]:
     span, rope = clues.span, suspect_rope(clues)
     if not span:
-        yield from _fitted(clues, rope) if rope else ()
+        if rope:
+            yield Family(partial(_scaled, rope), Setting(1.0, (1.02, 2, 4, 8), power=-1, least_change=_SAME))
         yield from _at_the_switch(clues)
     elif rope and len(span.ids) > 1:
         for (kind, table, fitted), gain in product(_tables(span, rope), dict.fromkeys([rope.gain, 1.0])):
@@ -37,26 +39,10 @@ def _angles(table: Tensor) -> Angles:
     return lambda positions: positions[..., None] * table
 
 
-def _fitted(clues: Clues, rope: Rope) -> Iterator[Hypothesis]:
-    own = rope.frequencies.double()
-    exponents = torch.arange(len(own)).double() / len(own)
-
-    def rebased(base: float) -> Hypothesis:
-        found = state("rope_theta.base", base=base, model_base=rope.base, unscaled=False, no_gain=False)
-        return turning(rope, "rope_theta", found, _angles(own * (rope.base / base) ** exponents))
-
-    def scaled(factor: float) -> Hypothesis:
-        found = state("rope_theta.scaling", scaling=factor, no_gain=False)
-        return turning(rope, "rope_theta", found, _angles(own / factor))
-
-    bases = dict.fromkeys([*(rope.base * factor for factor in (0.8, 2, 10, 0.3, 0.1, 0.01)), 1e4, 1e6])
-    yield from clues.fitted(rebased, Setting(rope.base, tuple(bases), power=-0.1, least_change=0.01))
-    yield from clues.fitted(scaled, Setting(1.0, (1.02, 2, 4, 8), power=-1, least_change=_SAME))
-    if not torch.allclose(plain := rope.base**-exponents, own, rtol=1e-4, atol=0):
-        for gain in dict.fromkeys([rope.gain, 1.0]):
-            yield turning(
-                rope, "rope_theta", state("rope_theta.table", no_gain=gain != rope.gain), _angles(plain), gain
-            )
+def _scaled(rope: Rope, factor: float) -> Hypothesis:
+    """A scaling that the model's config has no key for. `settings.py` has the model's own base and scaling."""
+    found = state("rope_theta.scaling", scaling=factor, no_gain=False)
+    return turning(rope, "rope_theta", found, _angles(rope.frequencies.double() / factor))
 
 
 def _at_the_switch(clues: Clues) -> Iterator[Hypothesis]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.clues import Clues
 from driftmatrix.explain.fitting import Setting, minimise
-from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.explain.hypothesis import Family, Hypothesis
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.logits import choice_ratio, first_not_greedy, leading_floor
 from driftmatrix.models.change import Change
@@ -117,6 +117,8 @@ def _in_logprobs(clues: Clues) -> Iterator[Hypothesis]:
         setting, as_set = state("setting", name=name), _as_set(name, value - (name in penalties))
         return Hypothesis("sampling", state("sampling.logprobs", setting=setting, value=as_set), change)
 
-    yield from clues.fitted(partial(member, "temperature"), Setting(1.0, (1.005,), power=-1, least_change=0.005))
+    yield from clues.fitted(
+        Family(partial(member, "temperature"), Setting(1.0, (1.005,), power=-1, least_change=0.005))
+    )
     for name in penalties:
-        yield from clues.fitted(partial(member, name), Setting(1.0, (1.005,), least_change=0.005))
+        yield from clues.fitted(Family(partial(member, name), Setting(1.0, (1.005,), least_change=0.005)))

@@ -8,7 +8,7 @@ import torch
 
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.cache import Span
-from driftmatrix.explain.hypothesis import Hypothesis, resemblance
+from driftmatrix.explain.hypothesis import Hypothesis, resemblance, size_of
 from driftmatrix.judge.bounds import IMPROVEMENT
 from driftmatrix.models.change import Change
 from driftmatrix.models.edits import with_grid, with_weight
@@ -65,7 +65,7 @@ def in_every_matrix(clues: Clues) -> Iterator[Hypothesis]:
         return
     likeness = cache(lambda grid: resemblance(change(grid), evidence))
     for family in _USUAL if clues.effort >= Effort.DRIFT else [_USUAL[0][:2]]:
-        size = float((evidence.error - evidence.residual(change(family[0]))).norm() / evidence.error.norm())
+        size = size_of(change(family[0]), evidence)
         if size > _OF_A_SIZE:
             return  # and each later family is coarser
         if size < 1 / _OF_A_SIZE:

@@ -7,8 +7,9 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
-from driftmatrix.explain.clues import Clues, Effort, Place
+from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.hypothesis import Hypothesis
+from driftmatrix.explain.places import Place
 from driftmatrix.models.change import Change, Edit
 from driftmatrix.models.edits import with_parameter, with_weight
 from driftmatrix.models.traits import kind_of, weight_of
@@ -16,19 +17,6 @@ from driftmatrix.statement import state
 
 _SORTED_ROWS = 2**14
 """The widest output whose channels are each compared with all the others."""
-
-
-def of_norms(clues: Clues) -> Iterator[Hypothesis]:
-    for place in clues.modules("norm"):
-        for offset, make in ((1, lambda own: own + 1), (-1, lambda own: own - 1), (None, torch.ones_like)):
-            yield place.edited("norm_offset", state("norm_offset", offset=offset), with_weight(make))
-
-
-def without_bias(clues: Clues) -> Iterator[Hypothesis]:
-    zeros = with_parameter(lambda model, path: model.module.get_submodule(path).bias * 0, "bias")
-    for place in clues.modules("norm", "linear"):
-        if getattr(clues.part(place), "bias", None) is not None:
-            yield place.edited("missing_bias", state("missing_bias"), zeros)
 
 
 def rearranged(clues: Clues) -> Iterator[Hypothesis]:
@@ -40,15 +28,27 @@ def rearranged(clues: Clues) -> Iterator[Hypothesis]:
         if outputs % (dim := layout.head_dim) == 0 and f"{_owner(place.path)}:key" in layout.by_name:
             for order, pairs in (("adjacent", (2, dim // 2)), ("halves", (dim // 2, 2))):
                 yield _permuted(place, torch.arange(outputs).reshape(-1, *pairs).mT.flatten(), order)
-        for count, (axis, size) in product((2, 4, 8)[: 1 + clues.effort - Effort.GROSS], enumerate((outputs, inputs))):
-            for shard in torch.arange(size).chunk(count) if size % count == 0 else ():
-                found = state("lost_shard", inputs=bool(axis), first=int(shard[0]), last=int(shard[-1]), shards=count)
-                yield place.edited(
-                    "lost_shard", found, with_weight(partial(torch.index_fill, dim=axis, index=shard, value=0))
-                )
         if outputs <= _SORTED_ROWS and (seen := clues.outputs(place.path)):
             ours, theirs = (values.T.float().nan_to_num() for values in seen)
             yield _permuted(place, torch.cdist(ours, theirs).argmin(1))
+
+
+def lost_shards(clues: Clues) -> Iterator[Hypothesis]:
+    """A rank's share of a matrix; or in one layer, a head's."""
+    in_layers = any(place.paths[1:] for place in clues.places)
+    for place in clues.modules("linear") if clues.effort >= Effort.GROSS or not in_layers else ():
+        layout, sizes = clues.case.layout, weight_of(clues.model, place.path).shape
+        cuts = list(product((2, 4, 8)[: 1 + max(0, clues.effort - Effort.GROSS)], (0, 1)))
+        is_last = f"{place.path}:input" in layout.by_name and f"{_owner(place.path)}:key" in layout.by_name
+        cuts += [(sizes[1] // layout.head_dim, 1)] if is_last and len(place.paths) == 1 else []
+        for count, axis in (cut for cut in dict.fromkeys(cuts) if cut[0] > 1 and sizes[cut[1]] % cut[0] == 0):
+            for shard in torch.arange(sizes[axis]).chunk(count):
+                found = state("lost_shard", inputs=bool(axis), first=int(shard[0]), last=int(shard[-1]), shards=count)
+                yield place.edited("lost_shard", found, with_weight(partial(_without, axis, shard)))
+
+
+def _without(axis: int, channels: Tensor, weight: Tensor) -> Tensor:
+    return weight.index_fill(axis, channels.to(weight.device), 0)
 
 
 def _permuted(place: Place, rows: Tensor, order: str | None = None) -> Hypothesis:

@@ -1,13 +1,16 @@
 """Live's logits or logprobs, as evidence."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import median_low
 
 import torch
 from torch import Tensor
 
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.evidence.other_floor import other_rounding
+from driftmatrix.explain.evidence.passes import for_each_change
 from driftmatrix.explain.hypothesis import Remainder, fall_of, resembles
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
 from driftmatrix.judge.judgement import step_errors
@@ -17,14 +20,16 @@ from driftmatrix.kv.cache import mapped, states_of, with_states
 from driftmatrix.models.change import Change, Changed
 from driftmatrix.models.model import Model
 from driftmatrix.plan.names import Rounding
-from driftmatrix.reference.scoring import run_pass, score
+from driftmatrix.reference.scoring import prefill, run_pass, score
 from driftmatrix.trace import Prefilled, Trace
 
 _STEPS = 32
-"""Output tokens that a projection uses. More would cost more, and add little."""
+"""Output tokens that a projection uses, unless the error sets in later. More would cost more, and add little."""
 _LEADING = 20
 """Where live shows all logits, a residual has this many of the oracle's best tokens at each step."""
-_FAR, _ANY_FALL = 1e6, 1e-9
+_ANY_FALL = 1e-9
+FAR = 1e6
+"""Each value of the residual of a change that the model cannot compute with."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +46,32 @@ class Output:
         if change.undone_output:
             return not all(ratio.within for ratio in steps.ratios())
         if case.recomputes:  # a pass from the prompt's cache keeps the keys that such a model must compute again
-            return not (change.decoder_only and replace(change, decoder_only=False).computes)
+            return not (change.prefill_only or (change.decoder_only and replace(change, decoder_only=False).computes))
         prefill_is_right = case.judgement.slots and onset_in_decoding(case.judgement, len(case.request.ids)) is not None
         return not (prefill_is_right and change.computes and not (change.decoder_only or change.visible))
 
     @cached_property
     def error(self) -> Tensor:
-        return self._weighed(self._healthy)
+        return self.weighed(self._healthy)
 
     def residual(self, change: Change) -> Tensor:
-        if change not in self._residuals:
-            try:
-                self._residuals[change] = self._weighed(self.oracle_logits(change, self._count))
-            except IndexError:  # a position past the end of a learned table
-                self._residuals[change] = torch.full_like(self.error, _FAR)
+        self.look_ahead([change])
         return self._residuals[change]
+
+    def look_ahead(self, changes: Iterable[Change]) -> None:
+        """Computes these residuals, in one read of the weights where that is what a pass costs."""
+
+        def compute(change: Change, model: Model) -> Tensor:
+            return self.weighed(self._logits(change, model, self.case.yardstick.oracle, self.count))
+
+        missing = [change for change in changes if change not in self._residuals]
+        for change, residual in zip(missing, for_each_change(self.case, missing, compute), strict=True):
+            self._residuals[change] = torch.full_like(self.error, FAR) if residual is None else residual
+
+    @property
+    def passes(self) -> int:
+        """How many residuals have been computed."""
+        return len(self._residuals)
 
     def least_fall(self, change: Change) -> float:
         return 0 if change.undone_output else IMPROVEMENT**2
@@ -83,13 +99,13 @@ class Output:
         return steps if steps and before and steps.index == before.index else None  # no step may go unjudged
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
         """How many steps a residual covers."""
         return len(self.case.live.tokens or ())
 
     @cached_property
     def _healthy(self) -> Tensor:
-        return self.oracle_logits(Change(), self._count)
+        return self.oracle_logits(Change(), self.count)
 
     def _columns(self, live: Tensor, oracle: Tensor) -> Tensor:
         """Which of one step's logits a residual has: the best, and those that are furthest off, as under a penalty."""
@@ -100,7 +116,7 @@ class Output:
     @cached_property
     def _listed(self) -> list[tuple[int, Tensor, Tensor]]:
         """Each step that has evidence, the ids that count there, and live's values for them."""
-        oracle, live, vocab = self._healthy, self.case.live.head(self._count), self.case.yardstick.vocab
+        oracle, live, vocab = self._healthy, self.case.live.head(self.count), self.case.yardstick.vocab
         if live.logits is not None:
             columns = map(self._columns, live.logits[:, :vocab], oracle[:, :vocab])
             return [(step, ids, live.logits[step, ids].double()) for step, ids in enumerate(columns)]
@@ -116,12 +132,24 @@ class Output:
             if top
         ]
 
-    def _errors(self, logits: Tensor) -> list[Tensor]:
-        errors = [values - logits[step].double().log_softmax(-1)[ids] for step, ids, values in self._listed]
-        return [error - error.mean() if len(error) > 2 else error for error in errors]
+    @property
+    def steps(self) -> Tensor:
+        """The step of each value in `error`."""
+        return torch.cat([torch.full_like(ids, step) for step, ids, _ in self._listed])
 
-    def _weighed(self, logits: Tensor) -> Tensor:
-        return torch.cat(self._errors(logits)).nan_to_num(_FAR, _FAR, -_FAR)
+    def _errors(self, logits: Tensor, first: int = 0) -> dict[int, Tensor]:
+        """By step, for `logits` that begin at the step `first`."""
+        listed = [one for one in self._listed if first <= one[0] < first + len(logits)]
+        errors = {step: values - logits[step - first].double().log_softmax(-1)[ids] for step, ids, values in listed}
+        return {step: error - error.mean() if len(error) > 2 else error for step, error in errors.items()}
+
+    def weighed(self, logits: Tensor, first: int = 0) -> Tensor:
+        """Live's error against these logits, at their steps."""
+        errors = (error * self.weight(step) for step, error in self._errors(logits, first).items())
+        return torch.cat([*errors]).nan_to_num(FAR, FAR, -FAR)
+
+    def weight(self, step: int) -> float:
+        return 1.0
 
     def _logits(self, change: Change, model: Model, healthy: Trace, count: int) -> Tensor:
         """The first `count` steps of `model` with the change. `healthy` is its pass without."""
@@ -136,6 +164,9 @@ class Output:
             kv = mapped(kv, lambda _layer, _side, own: stored(own) if own.numel() else own) if stored else kv
             later = run_pass(Changed(model, change), tokens[:-1], kv, len(tokens) - 1, scratch)[0]
             logits = torch.cat([logits[:1], later])
+        elif change.prefill_only:
+            logits = score(model, ids, prefill(Changed(model, change), ids, scratch), tokens, scratch).logits
+            assert logits is not None
         elif change.computes and not change.decoder_only:
             logits = run_pass(Changed(model, change), (*ids, *tokens[:-1]), keep=len(tokens), scratch=scratch)[0]
         return change.logits(logits.to(self.case.models[0].dtype)) if change.logits else logits[:count]
@@ -174,7 +205,7 @@ class Projection(Output):
 
     def effect_of(self, logits: Tensor) -> Tensor:
         """What it would add to `error` if the oracle's logits `[steps, vocab]` were these."""
-        return self.error - self._weighed(logits)
+        return self.error - self.weighed(logits)
 
     @property
     def share(self) -> float:
@@ -195,21 +226,26 @@ class Projection(Output):
         return [*super()._roundings(change), *filter(None, [other_rounding(self.case) if clear else None])]
 
     @property
-    def _count(self) -> int:
-        return _STEPS
+    def count(self) -> int:
+        steps = self.case.judgement.steps
+        late = steps.index[int(steps.over.int().argmax())] if steps and steps.over.any() else 0
+        return max(_STEPS, late + _STEPS // 2)
 
     def _columns(self, live: Tensor, oracle: Tensor) -> Tensor:
         return _leading(oracle)
 
     @cached_property
-    def _weights(self) -> list[Tensor]:
-        """A few sensitive steps hold most of any error, so no step may count more than the median step."""
-        sizes = torch.stack([error.norm() for error in self._errors(self._healthy)])
-        return list(1 / sizes.clamp(min=max(float(sizes.median()), float(sizes.max()) / 100, 1e-12)))
+    def sizes(self) -> dict[int, float]:
+        """The size of the error at each step, before it is weighed."""
+        return {step: float(error.norm()) for step, error in self._errors(self._healthy).items()}
 
-    def _weighed(self, logits: Tensor) -> Tensor:
-        weighed = torch.cat([error * weight for error, weight in zip(self._errors(logits), self._weights, strict=True)])
-        return weighed.nan_to_num(_FAR, _FAR, -_FAR)
+    @cached_property
+    def _typical(self) -> float:
+        return max(median_low(self.sizes.values()), max(self.sizes.values()) / 100, 1e-12)
+
+    def weight(self, step: int) -> float:
+        """A few sensitive steps hold most of any error, so no step may count more than the median step."""
+        return 1 / max(self.sizes[step], self._typical)
 
 
 def _leading(values: Tensor) -> Tensor:

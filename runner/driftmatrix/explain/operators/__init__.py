@@ -14,12 +14,13 @@ from torch import Tensor
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.hypothesis import Fit
 from driftmatrix.explain.operators.bench import Bench, Runner
-from driftmatrix.explain.operators.convictions import Conviction, convict, enclosing, narrowing
+from driftmatrix.explain.operators.convictions import Conviction, convict, narrowing
 from driftmatrix.explain.operators.explaining import Convicted, again, explain
 from driftmatrix.explain.operators.extent import extent
 from driftmatrix.explain.operators.matching import Matching, match
 from driftmatrix.explain.operators.readings import Readings
 from driftmatrix.explain.operators.views import Viewer
+from driftmatrix.explain.places import enclosing
 from driftmatrix.kv.shape import layer_of
 from driftmatrix.models.attention import other_kernel
 from driftmatrix.models.matmul import with_running_attention
@@ -67,7 +68,7 @@ def inspect(case: Case, with_cache: bool = True, explains: bool = True) -> Inspe
     # Live may round a few weights otherwise than the grid that was found, which would convict every linear layer.
     case = replace(case, reference=case.reference.without_found_grid() or case.reference)
     request, live, reference = case.request, case.live, case.reference
-    layout, activations = case.layout, live.activations
+    layout, activations = case.layered, live.activations
     own = not case.route.offers(Replays)  # or else the output is the reference's
     ids = (*request.ids, *((live.tokens or ())[:-1] if own else ()))
     numerics, stored = _numerics(reference.numerics, activations)

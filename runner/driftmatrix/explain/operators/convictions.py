@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from driftmatrix.explain.operators.readings import Readings
 from driftmatrix.judge.errors import HUGE
@@ -24,12 +23,6 @@ class Conviction:
     """Their modules, in the order in which they run."""
     followers: list[Site] = field(default_factory=list)
     """Later sites that are wrong, and that the same operations feed."""
-
-
-def enclosing(paths: Iterable[str]) -> str:
-    """The smallest module that holds all of these; empty for the model itself."""
-    levels = zip(*(path.split(".") for path in paths), strict=False)
-    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def convict(readings: Readings) -> list[Conviction]:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from driftmatrix.explain import causes
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.clues import Clues, Effort, place_of
+from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.hypothesis import Fit, Remainder, confirm, equally_best
 from driftmatrix.explain.operators.convictions import Conviction
 from driftmatrix.explain.operators.readings import Readings
+from driftmatrix.explain.places import place_of
 from driftmatrix.judge.bounds import IMPROVEMENT
 from driftmatrix.judge.errors import HUGE
 from driftmatrix.models.change import Change
@@ -84,15 +85,20 @@ class Convicted:
         """The worst ratio that is left, if no site of the conviction is wrong any longer."""
         readings, bench, views = self.readings, self.readings.bench, self.readings.bench.views()
         sites, ratios = [self.conviction.site, *self.conviction.followers], []
+        # A setting holds in every layer, so it must also leave right what was right.
+        right = [site for site, one in readings.by_site.items() if "" in change.paths and not one.off and site in views]
         runners = [replace(runner, entries=dict(runner.entries)) for runner in (bench.oracle, readings.floor)]
         first = min([self._first(change), *map(bench.layout.layer_of, change.paths)])
-        for layer in range(first, sites[-1].layer + 1):
+        for layer in range(first, max(site.layer for site in (*sites, *right)) + 1):
             truth, floor = (bench.run(runner, layer, layer, change=change) for runner in runners)
             for site in (site for site in sites if site.layer == layer):
                 now = bench.again(site, views[site], readings.by_site[site], truth, floor)
                 if (now := replace(now, error=now.error * self._in_phase(now.rows))).off:
                     return None
                 ratios.append(now.typical)
+            for site in (site for site in right if site.layer == layer):
+                if bench.again(site, views[site], readings.by_site[site], truth, floor).off:
+                    return None
         return max(ratios)
 
 
@@ -105,14 +111,15 @@ def explain(case: Case, evidence: Convicted, from_cache: bool, failures: list[st
     share = float((reading.error / reading.size)[reading.wrong].median())
     clues = Clues(case, evidence, effort, places, share, dtype, evidence.outputs, failures)
     own = [cause for cause in causes.CATALOGUE if cause.in_module]
-    rounds = [[cause for cause in own if not cause.last_resort], [cause for cause in own if cause.last_resort]]
+    settings = [cause for cause in causes.CATALOGUE if cause.in_config and not from_cache]
+    rounds = [[*(one for one in own if not one.last_resort), *settings], [one for one in own if one.last_resort]]
     if clues.modules("attention") and not from_cache:  # where faults of positions and masks show first
-        rounds.append(
-            [cause for cause in causes.CATALOGUE if cause.effort and not (cause.in_module or cause.last_resort)]
-        )
+        rest = (one for one in causes.CATALOGUE if not (one.in_module or one.in_config or one.last_resort))
+        rounds.append([cause for cause in rest if cause.effort])
     searches = ([fit for fits in causes.search(clues, tried, every=True) for fit in fits] for tried in rounds)
     found = next(filter(None, searches), [])
-    return _first_of_each([*equally_best(found, ratio_of), *found])
+    best = equally_best(found, ratio_of)
+    return _first_of_each([*best[:1], *(fit for fit in best if fit.hypothesis.key), *best, *found])
 
 
 def again(evidence: Convicted, earlier: list[Fit]) -> list[Fit]:
@@ -137,5 +144,5 @@ def ratio_of(fit: Fit) -> float:
 
 
 def _first_of_each(fits: list[Fit]) -> list[Fit]:
-    kinds = [(fit.hypothesis.module, fit.cause) for fit in fits]
+    kinds = [fit.hypothesis.subject for fit in fits]
     return [fit for index, fit in enumerate(fits) if kinds.index(kinds[index]) == index]

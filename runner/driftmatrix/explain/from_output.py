@@ -1,0 +1,266 @@
+"""The longer search of a cell's worst request, in its logits or logprobs: for a cause, and for the faulty module."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+
+from driftmatrix.explain.case import Case
+from driftmatrix.explain.causes import CATALOGUE, Cause, noting
+from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.diagnosis import Diagnosis, named
+from driftmatrix.explain.evidence.cache import wrong_span
+from driftmatrix.explain.evidence.output import Projection
+from driftmatrix.explain.hypothesis import Fit, equally_best, resembles
+from driftmatrix.explain.in_one_layer import LayerScreen
+from driftmatrix.explain.phase import first_token
+from driftmatrix.explain.places import enclosing, is_inside, place_of, sublayers
+from driftmatrix.explain.screening import Found, Glance, Phase, Screening
+from driftmatrix.explain.suspects import Pointing, pointing_of, slopes_of
+from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, POINTING, PROJECTION
+from driftmatrix.judge.fineness import head_grid
+from driftmatrix.models.change import Change
+from driftmatrix.models.sites import Layout, NoLayoutError
+from driftmatrix.routes.abilities import Replays
+
+MANY = 128
+"""In so many values, no change resembles live's error by chance."""
+_WITNESSES = 2
+"""Other requests on which a fault under the bounds must show too."""
+_GROSS = 0.15
+"""From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
+_STEPS, _REQUESTS = 96, 16
+"""The backward passes cover the worst requests, until those have so many steps or are so many."""
+_TRIED, _LISTED = 4, 3
+"""The suspects that hypotheses are tried in, and those that are reported."""
+
+
+@dataclass(frozen=True)
+class Searched:
+    cause: Diagnosis | None = None
+    operator: str | None = None
+    suspects: tuple[str, ...] = ()
+
+
+def search_output(case: Case, others: Iterable[Case], blames_modules: bool, failures: list[str]) -> Searched:
+    """`others` are the cell's other requests, the worst first."""
+    return (
+        _Search(Projection(case), iter(others), blames_modules, failures).run() if output_may_tell(case) else Searched()
+    )
+
+
+@dataclass(frozen=True)
+class _Search:
+    evidence: Projection
+    _others: Iterator[Case]
+    blames_modules: bool
+    failures: list[str]
+
+    def run(self) -> Searched:
+        case, found = self.evidence.case, list[Found]()
+        effort = self._effort()
+        clues = Clues(case, self.evidence, effort, failures=self.failures, brief=self._glance.left_by)
+        clues = replace(clues, places=clues.every_place if effort > Effort.SLIGHT and self.blames_modules else ())
+        with case.reference.weights.staying_wide():
+            for causes in _ROUNDS:
+                screening = Screening(clues, self.evidence, self._glance, self._glance.is_cheap, self._phases)
+                found += filter(self._is_clear, screening.search(causes, "screening known faults"))
+                if _is_decisive(found):
+                    break
+        if clues.places and effort >= Effort.POINTED and not _is_decisive(found):
+            with noting(self.failures), suppress(NoLayoutError):
+                found += filter(self._is_clear, self._in_suspects(clues))
+        return self._convicted(found) or Searched(suspects=self._suspects(effort))
+
+    @cached_property
+    def _glance(self) -> Glance:
+        return Glance(self.evidence)
+
+    @cached_property
+    def _seen(self) -> list[Projection]:
+        return []
+
+    def _witnesses(self) -> Iterator[Projection]:
+        """The other requests that have logprobs. Each is judged only once it is needed."""
+        yield from list(self._seen)
+        for other in self._others:
+            if other.judgement.steps and other.judgement.by_size:
+                self._seen.append(Projection(other))
+                yield self._seen[-1]
+
+    @cached_property
+    def _pointing(self) -> Pointing | None:
+        with noting(self.failures), suppress(NoLayoutError):
+            alike = (
+                one for one in islice(self._witnesses(), _REQUESTS) if 3 * _ratio(one.case) > _ratio(self.evidence.case)
+            )
+            return pointing_of(chain([self.evidence], alike), _STEPS)
+        return None
+
+    def _points(self) -> bool:
+        return self._pointing is not None and self._pointing.strength > POINTING.clear
+
+    def _effort(self) -> Effort:
+        case = self.evidence.case
+        if case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios):
+            return Effort.GROSS if self.evidence.share > _GROSS else Effort.DRIFT
+        if _ratio(case) > PROJECTION.fall or (self.blames_modules and self._leans() and self._points()):
+            return Effort.POINTED
+        return Effort.FINE if _may_be_finer(case) else Effort.SLIGHT
+
+    def _leans(self) -> bool:
+        """The cheap screen of a cell that passes: one backward pass, over one request's output."""
+        with noting(self.failures), suppress(NoLayoutError):
+            slopes = slopes_of(self.evidence, random=0)
+            return bool(slopes and slopes.gains) and Pointing([slopes]).strength > POINTING.leans  # type: ignore[list-item]
+        return False
+
+    @cached_property
+    def _phases(self) -> list[Phase]:
+        case = self.evidence.case
+        if len(case.live.tokens or ()) < 2:
+            return [None]
+        by_first_token: dict[str | None, list[Phase]] = {"wrong": [None, "prefill"], "right": ["decode", None]}
+        return by_first_token.get(first_token(case), [None, "decode", "prefill"])
+
+    def _in_suspects(self, clues: Clues) -> list[Found]:
+        if not (self._pointing and self._points()):
+            return []
+        case, layout = clues.case, clues.case.layered
+        owners = [owner for owner in self._pointing.single if is_inside(owner, layout.stack)][:_TRIED]
+        paths = [path for owner in owners for path, serves in sublayers(case).items() if serves == owner]
+        layers = dict.fromkeys(f"{layout.stack}.{layout.layer_of(owner)}" for owner in owners)
+        places = [place_of(case, path) for path in (*paths, *layers)]
+        screen = LayerScreen(self._pointing.slopes[0])
+        screening = Screening(replace(clues, places=places), self.evidence, screen, self._glance.is_cheap, [None])
+        with case.reference.weights.staying_wide():
+            return screening.search([one for one in _CAUSES if one[1].in_module], "screening the suspects")
+
+    def _suspects(self, effort: Effort) -> tuple[str, ...]:
+        if not (self.blames_modules and effort >= Effort.POINTED and self._pointing and self._points()):
+            return ()
+        is_sure = effort >= Effort.DRIFT or self._pointing.strength > POINTING.in_a_pass
+        return tuple(self._pointing.ranked[:_LISTED]) if is_sure else ()
+
+    def _is_clear(self, found: Found) -> bool:
+        """Among so many modules and keys one resembles most faults. So it must cut the error far, or leave what
+        rounding would: no more than a floor, and if live may be finer than the floor, not much less.
+        """
+        fit, cause = found.fit, found.candidate.cause
+        if not (fit.hypothesis.module or (cause.effort >= Effort.POINTED and cause.in_config)):
+            return True
+        least = 1 / IMPROVEMENT if _may_be_finer(self.evidence.case) else 0
+        return fit.fall > PROJECTION.decisive or (
+            fit.remainder is not None and least <= fit.remainder.ratio <= IMPROVEMENT
+        )
+
+    def _convicted(self, found: list[Found]) -> Searched | None:
+        best = _simplest(found)
+        if not best or not (change := best[0].hypothesis.change) or not self._holds(change, best[0].fall):
+            return None
+        layout = self.evidence.case.layout if any(fit.hypothesis.module for fit in best) else None
+        only = change.decoder_only and self.evidence.spares_the_prefill(change)
+        cause = named(best, in_output=only, decoder_only=only, fall=best[0].fall, equal=True)
+        modules = [_module(fit, layout) for fit in best if fit.hypothesis.module and layout]
+        if (layout and is_inside(layout.stack, operator := enclosing(modules)) and len(set(modules)) > 1) or (
+            layout and not operator
+        ):
+            return Searched(cause, suspects=tuple(dict.fromkeys(modules))[:_LISTED])
+        return Searched(cause, enclosing(modules) or None)
+
+    def _holds(self, change: Change, fall: float) -> bool:
+        """The request was chosen as the worst, and the fault fitted to it, so others are the fairer test.
+
+        With experts they are the only one: any small change may make the oracle's router flip as live's did.
+        """
+        evidence = self.evidence
+        judgement, is_decisive = evidence.case.judgement, fall > PROJECTION.decisive
+        if judgement.verdict == "drift" and (is_decisive or not change.rounds):
+            return True
+        witnesses = list(islice(self._witnesses(), _WITNESSES))
+        if judgement.verdict == "drift":
+            return (
+                resembles(change, *witnesses) if witnesses else fall >= PROJECTION.fall and len(evidence.error) >= MANY
+            )
+        if fall < fall_under_the_bounds(evidence, bool(witnesses)):
+            return False
+        if not witnesses:
+            return True
+        before = sum(float(one.error.square().sum()) for one in witnesses)
+        return sum(float(one.residual(change).square().sum()) for one in witnesses) * PROJECTION.again**2 <= before
+
+
+_CAUSES = [(order, cause) for order, cause in enumerate(CATALOGUE) if cause.effort > Effort.EVERY_REQUEST]
+
+
+def _round_of(cause: Cause) -> int:
+    return 2 if cause.last_resort and not cause.in_config else int(cause.effort >= Effort.GROSS)
+
+
+_ROUNDS = [[one for one in _CAUSES if _round_of(one[1]) == number] for number in range(3)]
+"""The causes that are screened together: all the usual ones, then misplaced weights, then those that round."""
+
+
+def _is_decisive(found: Sequence[Found]) -> bool:
+    return any(one.fit.fall > PROJECTION.decisive for one in found)
+
+
+def _simplest(found: Sequence[Found]) -> list[Fit]:
+    """The fits that the evidence cannot tell apart, the simplest first, without mere variants of a simpler one."""
+    equal = equally_best([one.fit for one in found], lambda fit: 1 / fit.fall)
+    kept = sorted(
+        (one for one in found if any(one.fit is fit for fit in equal)),
+        key=lambda one: (one.plainness[:2], one.candidate.order, one.plainness, -one.fit.fall),
+    )
+    plainest: dict[object, tuple[bool, ...]] = {}
+    for one in kept:
+        plainest.setdefault(one.fit.hypothesis.subject, one.plainness)
+    fits = [one.fit for one in kept if one.plainness == plainest[one.fit.hypothesis.subject]]
+    fits = [one for index, one in enumerate(fits) if all(_wording(one) != _wording(x) for x in fits[:index])]
+    return fits
+
+
+def _wording(fit: Fit) -> object:
+    return fit.hypothesis.module, fit.found
+
+
+def _module(fit: Fit, layout: Layout) -> str:
+    """`*` stands for every layer, so a fault in one kind of layer is put in the first of them."""
+    module, change = fit.hypothesis.module, fit.hypothesis.change
+    assert module and change
+    return module.replace("*", str(layout.layer_of(change.paths[0]))) if fit.hypothesis.layers else module
+
+
+def _ratio(case: Case) -> float:
+    assert case.judgement.steps
+    return case.judgement.steps.ratios()[0].ratio
+
+
+def output_may_tell(case: Case) -> bool:
+    """Whether a cell's worst request gets the search in its logits or logprobs."""
+    steps, verdict = case.judgement.steps, case.judgement.verdict
+    if steps is None or not case.judgement.by_size or case.route.offers(Replays) is not None:
+        return False
+    if verdict == "drift":  # which a cache that is wrong explains better
+        return not (wrong_span(case) or all(ratio.within for ratio in steps.ratios()))
+    has_enough = len(steps.index) >= ENOUGH or (len(steps.index) > 1 and len(Projection(case).error) >= ENOUGH)
+    return has_enough and (_may_be_finer(case) or steps.ratios()[0].ratio > PROJECTION.from_ratio)
+
+
+def _may_be_finer(case: Case) -> bool:
+    """Whether nothing shows that live rounds as coarsely as the floor does."""
+    cell, oracle = case.cell, case.yardstick.oracle.logits
+    assert oracle is not None
+    return cell.finds_precision and cell.precision != "fp32" and head_grid(case.live, oracle) != cell.precision
+
+
+def fall_under_the_bounds(evidence: Projection, has_witnesses: bool) -> float:
+    """The factor by which a fault must cut an error that is no drift by its size. In few values, chance can do much."""
+    case = evidence.case
+    assert case.judgement.steps
+    if case.reference.shape.chooses and not has_witnesses:
+        return math.inf
+    is_thin = len(case.judgement.steps.index) < ENOUGH or not (has_witnesses or len(evidence.error) >= MANY)
+    return PROJECTION.decisive if is_thin else PROJECTION.fall

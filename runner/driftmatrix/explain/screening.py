@@ -1,0 +1,272 @@
+"""Searches many hypotheses in logprobs: each gets a cheap look, and only the most promising get a pass of their own."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from driftmatrix.explain.causes import Cause, noting, tried
+from driftmatrix.explain.clues import Clues, Effort
+from driftmatrix.explain.evidence.output import Projection
+from driftmatrix.explain.evidence.passes import for_each_change
+from driftmatrix.explain.evidence.tail import Tail
+from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal
+from driftmatrix.explain.places import kinds_of_layer
+from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
+from driftmatrix.models.change import Change, UnrunnableError
+from driftmatrix.models.sites import NoLayoutError
+from driftmatrix.progress import counted
+from driftmatrix.statement import state
+
+Phase = Literal["prefill", "decode"] | None
+
+_CHEAP = 2**29
+"""A request's tokens times the parameters that each meets. Up to this, a whole pass is as quick as a glance."""
+_VALUES = 120
+"""A glance covers as many steps as have this many logprobs, and at least six."""
+_LEAST = 0.15
+"""A hypothesis gets a pass if it promises to explain this share of the squared error. It must then explain 0.56."""
+_TRIALS, _PASSES = 12, 16
+"""The most hypotheses that get a pass in one round, and the passes after which no more of them is begun."""
+
+
+class Screen(Protocol):
+    def look_ahead(self, changes: Sequence[Change]) -> None:
+        """Does the work for all of these."""
+
+    def promise(self, change: Change, any_size: bool) -> float:
+        """The share of live's squared error that the change seems to explain; with `any_size`, any multiple of it."""
+
+
+def explained(overlap: float, size: float, any_size: bool) -> float:
+    """`overlap` is the product of error and effect, and `size` the effect's square, both over the error's square.
+
+    A cheap look sees only a part of an effect, so the effect may be stretched.
+    """
+    stretch = overlap / size if size > 0 else 0.0
+    stretch = stretch if any_size else min(max(stretch, 0.7), 3)
+    return share if math.isfinite(share := stretch * (2 * overlap - stretch * size)) else 0.0
+
+
+@dataclass(frozen=True)
+class Glance:
+    """Looks at a few steps of the output, from where the error starts."""
+
+    evidence: Projection
+    _residuals: dict[object, Tensor | None] = field(default_factory=dict)
+
+    @cached_property
+    def is_cheap(self) -> bool:
+        case = self.evidence.case
+        tokens = len(case.request.ids) + self.evidence.count
+        return tokens * case.reference.weights.size.per_token <= _CHEAP and not case.reference.weights.streamed
+
+    @cached_property
+    def _tail(self) -> Tail:
+        case, at, measured = self.evidence.case, self.evidence.steps, self.evidence.case.judgement.steps
+        assert measured
+        first = measured.index[int(measured.over.int().argmax())] if measured.over.any() else 0
+        end, count = int(at[-1]) + 1, max(6, math.ceil(_VALUES * len(at.unique()) / len(at)))
+        start = int(end > 1) if case.reference.shape.states else max(0, min(first - 1, end - count))
+        return Tail.of(case, range(start, min(end, max(start, first) + count)))
+
+    def _is_whole(self, change: Change) -> bool:
+        return self.is_cheap or change.far or not change.computes or self.evidence.case.recomputes
+
+    def look_ahead(self, changes: Sequence[Change]) -> None:
+        def compute(change: Change, model: object) -> Tensor:
+            return self.evidence.weighed(self._tail.logits(change, model), self._tail.steps.start)  # type: ignore[arg-type]
+
+        whole = [_in_both_phases(one) for one in changes if self._is_whole(one)]
+        new = {_effect(one): one for one in changes if not self._is_whole(one) and _effect(one) not in self._residuals}
+        self.evidence.look_ahead(whole)
+        self._residuals.update(zip(new, for_each_change(self.evidence.case, list(new.values()), compute), strict=True))
+
+    def _compared(self, change: Change) -> tuple[Tensor, Tensor] | None:
+        """Live's error without the change and with it. A fault of the prefill shows best in the first token."""
+        self.look_ahead([change])
+        error, at = self.evidence.error, self.evidence.steps
+        if self._is_whole(change):
+            residual = self.evidence.residual(_in_both_phases(change))
+        elif (seen := self._residuals[_effect(change)]) is None:
+            return None
+        else:
+            within = (at >= self._tail.steps.start) & (at < self._tail.steps.stop)
+            error, residual, at = error[within], seen, at[within]
+        kept = at == 0 if change.prefill_only else at >= int(change.decoder_only)
+        return (error[kept], residual[kept]) if kept.any() else None
+
+    def promise(self, change: Change, any_size: bool) -> float:
+        if not (pair := self._compared(change)):
+            return 0.0
+        error, effect = pair[0], pair[0] - pair[1]
+        whole = float((error @ error).clamp(min=1e-300))
+        return explained(float(error @ effect) / whole, float(effect @ effect) / whole, any_size)
+
+    def left_by(self, change: Change) -> float:
+        pair = self._compared(change)
+        return float(pair[1].norm() / pair[0].norm()) if pair else 1.0
+
+
+def _effect(change: Change) -> object:
+    """Changes that differ only in their phase do the same to a few steps."""
+    return change.edit, change.paths, change.positions, change.visible, change.stored
+
+
+def _in_both_phases(change: Change) -> Change:
+    return replace(change, prefill_only=False) if change.prefill_only else change
+
+
+@dataclass(frozen=True)
+class Candidate:
+    order: int
+    """Its place in the catalogue."""
+    cause: Cause
+    proposal: Proposal
+    phase: Phase = None
+
+    def varied(self, vary: Callable[[Hypothesis], Hypothesis], phase: Phase = None) -> "Candidate":
+        own = self.proposal
+        made = replace(own, member=lambda x: vary(own.member(x))) if isinstance(own, Family) else vary(own)
+        return replace(self, proposal=made, phase=phase)
+
+
+@dataclass(frozen=True)
+class Found:
+    candidate: Candidate
+    fit: Fit
+
+    @property
+    def plainness(self) -> tuple[bool, bool, bool]:
+        """Sorts first a fault that is confined to no phase or kind of layer, and has no fitted number."""
+        one = self.candidate
+        return bool(one.phase), bool(self.fit.hypothesis.layers), isinstance(one.proposal, Family)
+
+
+@dataclass(frozen=True)
+class Screening:
+    clues: Clues
+    evidence: Projection
+    screen: Screen
+    is_cheap: bool
+    phases: Sequence[Phase]
+    """The phases that a fault may be confined to, the likeliest first. None stands for both."""
+
+    def search(self, causes: Iterable[tuple[int, Cause]], doing: str) -> list[Found]:
+        """The confirmed hypotheses of these causes, each of which comes with its place in the catalogue."""
+        candidates = [one for order, cause in causes for one in self._candidates(order, cause)]
+        found: list[Found] = []
+        for phase in self.phases:
+            varied = {self._in_phase(one, phase): one for one in candidates}
+            ranked = self._ranked([one for one in varied if one], doing)
+            found += self._trials([(promise, one, varied[one]) for promise, one in ranked])
+            if any(one.fit.fall > PROJECTION.decisive for one in found):
+                break
+            if self.clues.effort < Effort.DRIFT:  # a slight fault of one phase is a part of the same fault in both
+                candidates = [varied[one] for _, one in ranked]
+        return found
+
+    def _candidates(self, order: int, cause: Cause) -> Iterator[Candidate]:
+        with noting(self.clues.failures):
+            for proposal in cause.hypotheses(self.clues) if cause.effort <= self.clues.effort else ():
+                one = Candidate(order, cause, proposal)
+                if (changes := self._changes(one)) and self.evidence.accepts(changes[0]):
+                    yield one
+                    yield from self._in_kinds_of_layer(one, changes[0])
+                elif changes and self._in_phase(one, "decode"):
+                    yield one
+
+    def _in_kinds_of_layer(self, one: Candidate, change: Change) -> Iterator[Candidate]:
+        case = self.clues.case
+        if self.clues.effort < Effort.POINTED or not change.edit or change.far or change.rounds:
+            return
+        for kind, layers in kinds_of_layer(case).items():
+            try:
+                layout = case.layout
+            except NoLayoutError:
+                return
+            every = (
+                [f"{layout.stack}.{layer}" for layer in range(layout.layers)] if one.cause.in_config else change.paths
+            )
+            paths = tuple(path for path in every if path and layout.layer_of(path) in layers)
+            if 0 < len(paths) < len(every):
+                said = state("in_layers", kind=kind, layers=layers)
+
+                def confined(own: Hypothesis, paths: tuple[str, ...] = paths, said: object = said) -> Hypothesis:
+                    assert own.change
+                    return replace(own, change=replace(own.change, paths=paths), layers=said)  # type: ignore[arg-type]
+
+                yield one.varied(confined)
+
+    def _in_phase(self, one: Candidate, phase: Phase) -> Candidate | None:
+        """Only an edit of the model can be confined to a phase. Any other change has its own, and is tried once."""
+        changes = self._changes(one)
+        if not changes[0].edit:
+            return one if phase == self.phases[0] else None
+        confined = {"decoder_only": phase == "decode", "prefill_only": phase == "prefill"}
+
+        def vary(own: Hypothesis) -> Hypothesis:
+            assert own.change
+            return replace(own, change=replace(own.change, **confined))  # type: ignore[arg-type]
+
+        if not self.evidence.accepts(replace(changes[0], **confined)):  # type: ignore[arg-type]
+            return None
+        return one.varied(vary, phase) if phase else one
+
+    def _changes(self, one: Candidate) -> list[Change]:
+        """Those that stand for a candidate on the screen. A far larger error may need a value far from the model's."""
+        own = one.proposal
+        if isinstance(own, Hypothesis):
+            return [own.change] if own.change else []
+        try:
+            return [own.change(x) for x in own.setting.starts[: 3 if self.clues.effort >= Effort.GROSS else 1]]
+        except UnrunnableError:
+            return []
+
+    def _ranked(self, candidates: list[Candidate], doing: str) -> list[tuple[float, Candidate]]:
+        """Those with promise, the most promising first. A family is made to start from its best value."""
+        changes = [change for one in candidates for change in self._changes(one)]
+        size = 1 if self.clues.case.reference.weights.stays_wide else 64
+        for start in counted(range(0, len(changes), size), doing, "fault" if size == 1 else "batch"):
+            with noting(self.clues.failures):
+                self.screen.look_ahead(changes[start : start + size])
+        ranked = []
+        for one in candidates:
+            with noting(self.clues.failures):
+                any_size = isinstance(one.proposal, Family)
+                ranked += [(max(self.screen.promise(change, any_size) for change in self._changes(one)), one)]
+        return sorted((pair for pair in ranked if pair[0] >= _LEAST), key=lambda pair: -pair[0])
+
+    def _trials(self, ranked: list[tuple[float, Candidate, Candidate]]) -> list[Found]:
+        """Each item has a promise, a candidate, and the same candidate in both phases."""
+        found: list[Found] = []
+        ranked, spent, least = ranked[: _TRIALS * (1 + self.is_cheap)], self.evidence.passes, 0.0
+        if not self.clues.case.reference.weights.stays_wide:
+            self.evidence.look_ahead(self._changes(one)[0] for _, one, _ in ranked)
+        for promise, one, unconfined in counted(ranked, "trying the likeliest", "fault"):
+            if promise < least or (not self.is_cheap and self.evidence.passes - spent >= _PASSES):
+                break
+            with noting(self.clues.failures):
+                fits = [Found(one, fit) for fit in tried(self.clues, self._from_best_start(one))]
+                if fits and one.phase:  # which may fit only because the fault has no effect in the other phase
+                    fits += [Found(unconfined, fit) for fit in tried(self.clues, unconfined.proposal)]
+                found += fits
+                if any(_is_settled(fit.fit) for fit in fits):  # only its equals are still of interest
+                    least = max(least, promise - (1 - promise) / 2 - 0.02)
+        return found
+
+    def _from_best_start(self, one: Candidate) -> Proposal:
+        own = one.proposal
+        if isinstance(own, Hypothesis) or (self.is_cheap and self.clues.effort >= Effort.DRIFT):
+            return own
+        starts = own.setting.starts[: len(self._changes(one))]
+        best = sorted(starts, key=lambda start: -self.screen.promise(own.change(start), True))
+        kept = best[:1] if own.setting.own else [*best, *own.setting.starts[len(best) :]][:2]
+        return replace(own, setting=replace(own.setting, starts=tuple(kept)))
+
+
+def _is_settled(fit: Fit) -> bool:
+    return fit.fall > PROJECTION.decisive or (fit.remainder is not None and fit.remainder.ratio <= IMPROVEMENT)

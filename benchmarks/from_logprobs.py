@@ -35,7 +35,11 @@ def outcome_of(fault, record):
         return "unexplained"
     finding = record["finding"]
     phase = "decode" if "decode steps only" in finding else "prefill" if "prefill only" in finding else None
-    return "named" if any(truth in finding for truth in fault.truth) and phase in (None, fault.phase) else "other name"
+    return (
+        "named"
+        if any(truth.removesuffix(".weight") in finding for truth in fault.truth) and phase in (None, fault.phase)
+        else "other name"
+    )
 
 
 def on_tiny_models(faults, is_healthy):

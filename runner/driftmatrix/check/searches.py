@@ -112,7 +112,9 @@ def _from_output(case: Case, searched: Searched) -> Finding | None:
     stage: Stage = "unexplained"
     if cause.parameters["decoder_only"] or cause.parameters["prefill_only"]:
         stage = "decode" if cause.parameters["decoder_only"] else "producer"
-    elif (site := searched.operator and case.layout.by_name.get(searched.operator)) and site.layer == case.layout.layers:
+    elif (
+        site := searched.operator and case.layout.by_name.get(searched.operator)
+    ) and site.layer == case.layout.layers:
         stage = "head"
     blame = {"stage": stage, "cause": cause, "operator": searched.operator, "suspects": suspects}
     return Finding("drift", reason, (reason, cause.stated), explains=True, **blame)  # type: ignore[arg-type]

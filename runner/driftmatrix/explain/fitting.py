@@ -67,7 +67,8 @@ def fitted(residual: Callable[[float], Tensor], setting: Setting, before: float)
             return None
         factor = max(1 + share * ((second / best) ** power - 1), 1e-3) ** (1 / power)
         value = best * min(max(factor, 1e-2), 1e2)
-        if value in tried or expected > 0.995 * tried[best]:
+        if value in tried or expected > (0.995 if tried[best] < before / 1.5 else 0.9) * tried[best]:
             break
         tried[value] = float(at(value).norm())
-    return roundest(min(tried, key=tried.__getitem__), lambda value: float(at(value).norm()))
+    best = min(tried, key=tried.__getitem__)
+    return roundest(best, lambda value: float(at(value).norm())) if tried[best] <= 0.9 * before else None

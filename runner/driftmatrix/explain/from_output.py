@@ -33,7 +33,7 @@ _GROSS = 0.15
 """From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
 _STEPS, _REQUESTS = 96, 16
 """The backward passes cover the worst requests, until those have so many steps or are so many."""
-_TRIED, _LISTED = 4, 3
+_TRIED, _LISTED = 3, 3
 """The suspects that hypotheses are tried in, and those that are reported."""
 
 
@@ -160,15 +160,16 @@ class _Search:
         best = _simplest(found)
         if not best or not (change := best[0].hypothesis.change) or not self._holds(change, best[0].fall):
             return None
-        layout = self.evidence.case.layout if any(fit.hypothesis.module for fit in best) else None
         only = change.decoder_only and self.evidence.spares_the_prefill(change)
         cause = named(best, in_output=only, decoder_only=only, fall=best[0].fall, equal=True)
-        modules = [_module(fit, layout) for fit in best if fit.hypothesis.module and layout]
-        if (layout and is_inside(layout.stack, operator := enclosing(modules)) and len(set(modules)) > 1) or (
-            layout and not operator
-        ):
-            return Searched(cause, suspects=tuple(dict.fromkeys(modules))[:_LISTED])
-        return Searched(cause, enclosing(modules) or None)
+        if not (blaming := [fit for fit in best if fit.hypothesis.module]):
+            return Searched(cause)
+        layout = self.evidence.case.layout
+        modules = list(dict.fromkeys(_module(fit, layout) for fit in blaming))
+        if (operator := enclosing(modules)) and not is_inside(layout.stack, operator):
+            return Searched(cause, operator)
+        # No module smaller than the model holds all that fit.
+        return Searched(cause, suspects=tuple(one for one in modules if not is_inside(layout.stack, one))[:_LISTED])
 
     def _holds(self, change: Change, fall: float) -> bool:
         """The request was chosen as the worst, and the fault fitted to it, so others are the fairer test.

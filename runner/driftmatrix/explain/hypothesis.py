@@ -53,8 +53,8 @@ class Hypothesis:
 
     @property
     def subject(self) -> Hashable:
-        """Hypotheses with the same subject differ only in a value."""
-        return self.cause, self.module, self.key
+        """Hypotheses with the same subject blame the same thing."""
+        return (self.module, self.key) if self.module or self.key else self.cause
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from driftmatrix.explain.case import Case
 from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.models.change import Change, Edit
 from driftmatrix.models.sites import Layout
-from driftmatrix.models.traits import Kind, kind_of, weight_of
+from driftmatrix.models.traits import Kind, is_norm, kind_of, weight_of
 from driftmatrix.statement import Statement
 
 
@@ -53,6 +53,14 @@ def joined(places: Sequence[Place]) -> Place:
     return Place(enclosing(names), tuple(path for place in places for path in place.paths), places[0].kind, names)
 
 
+def siblings(places: Iterable[Place]) -> list[Place]:
+    """Those that lie in the same module, joined."""
+    groups: defaultdict[str, list[Place]] = defaultdict(list)
+    for place in places:
+        groups[place.name.rpartition(".")[0]].append(place)
+    return [joined(group) for group in groups.values() if group[1:]]
+
+
 def modules_of(layout: Layout) -> list[str]:
     """The modules that text passes through, in that order."""
     return list(dict.fromkeys(one.scope for one in layout.operations if one.scope))
@@ -87,15 +95,17 @@ def sublayers(case: Case) -> dict[str, str]:
     owners = {path: ".".join(path.split(".")[:depth]) if is_inside(path, layout.stack) else path for path in inner}
     first = {one.scope: one for one in reversed(layout.operations)}
 
-    def is_norm(path: str) -> bool:
-        return is_inside(path, layout.stack) and "Norm" in type(root.get_submodule(path)).__name__
+    def is_own_norm(path: str) -> bool:
+        return is_inside(path, layout.stack) and is_norm(root.get_submodule(path))
 
-    for path in (path for path, owner in owners.items() if path == owner and is_norm(path)):
+    for path in (path for path, owner in owners.items() if path == owner and is_own_norm(path)):
         source = first[path]
         while source.inputs and source.scope in (None, path):
             source = layout.operations[source.inputs[0]]
         # A norm that reads a sub-layer's output belongs to that. Any other prepares the input of the next.
         nearest = (owners.get(scope or "") for scope in (source.scope, *scopes[scopes.index(path) :]))
-        beside = (one for one in nearest if one and layout.layer_of(one) == layout.layer_of(path) and not is_norm(one))
+        beside = (
+            one for one in nearest if one and layout.layer_of(one) == layout.layer_of(path) and not is_own_norm(one)
+        )
         owners[path] = next(beside, path)
     return owners

@@ -27,10 +27,12 @@ _CHEAP = 2**29
 """A request's tokens times the parameters that each meets. Up to this, a whole pass is as quick as a glance."""
 _VALUES = 120
 """A glance covers as many steps as have this many logprobs, and at least six."""
-_LEAST = 0.15
+_LEAST = 0.25
 """A hypothesis gets a pass if it promises to explain this share of the squared error. It must then explain 0.56."""
-_TRIALS, _PASSES = 12, 16
-"""The most hypotheses that get a pass in one round, and the passes after which no more of them is begun."""
+_TRIALS = 24
+"""The most hypotheses that are tried in one phase."""
+_PASSES = (8, 3)
+"""Unless passes are cheap, no further hypothesis is begun after so many: in the likeliest phase, and in any other."""
 
 
 class Screen(Protocol):
@@ -117,7 +119,7 @@ def _effect(change: Change) -> object:
 
 
 def _in_both_phases(change: Change) -> Change:
-    return replace(change, prefill_only=False) if change.prefill_only else change
+    return replace(change, prefill_only=False)
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,8 @@ class Screening:
         for phase in self.phases:
             varied = {self._in_phase(one, phase): one for one in candidates}
             ranked = self._ranked([one for one in varied if one], doing)
-            found += self._trials([(promise, one, varied[one]) for promise, one in ranked])
+            passes = math.inf if self.is_cheap else _PASSES[phase != self.phases[0]]
+            found += self._trials([(promise, one, varied[one]) for promise, one in ranked[:_TRIALS]], passes)
             if any(one.fit.fall > PROJECTION.decisive for one in found):
                 break
             if self.clues.effort < Effort.DRIFT:  # a slight fault of one phase is a part of the same fault in both
@@ -222,9 +225,13 @@ class Screening:
         if isinstance(own, Hypothesis):
             return [own.change] if own.change else []
         try:
-            return [own.change(x) for x in own.setting.starts[: 3 if self.clues.effort >= Effort.GROSS else 1]]
+            return list(map(own.change, self._starts(own)))
         except UnrunnableError:
             return []
+
+    def _starts(self, family: Family) -> tuple[float, ...]:
+        starts = family.setting.starts
+        return starts[not self.is_cheap : 3] if self.clues.effort >= Effort.GROSS else starts[:1]
 
     def _ranked(self, candidates: list[Candidate], doing: str) -> list[tuple[float, Candidate]]:
         """Those with promise, the most promising first. A family is made to start from its best value."""
@@ -240,14 +247,14 @@ class Screening:
                 ranked += [(max(self.screen.promise(change, any_size) for change in self._changes(one)), one)]
         return sorted((pair for pair in ranked if pair[0] >= _LEAST), key=lambda pair: -pair[0])
 
-    def _trials(self, ranked: list[tuple[float, Candidate, Candidate]]) -> list[Found]:
+    def _trials(self, ranked: list[tuple[float, Candidate, Candidate]], passes: float) -> list[Found]:
         """Each item has a promise, a candidate, and the same candidate in both phases."""
         found: list[Found] = []
-        ranked, spent, least = ranked[: _TRIALS * (1 + self.is_cheap)], self.evidence.passes, 0.0
+        spent, least = self.evidence.passes, 0.0
         if not self.clues.case.reference.weights.stays_wide:
-            self.evidence.look_ahead(self._changes(one)[0] for _, one, _ in ranked)
+            self.evidence.look_ahead(self._changes(one)[0] for _, one, _ in ranked[: _PASSES[0]])
         for promise, one, unconfined in counted(ranked, "trying the likeliest", "fault"):
-            if promise < least or (not self.is_cheap and self.evidence.passes - spent >= _PASSES):
+            if promise < least or self.evidence.passes - spent >= passes * (1 + bool(least)):
                 break
             with noting(self.clues.failures):
                 fits = [Found(one, fit) for fit in tried(self.clues, self._from_best_start(one))]
@@ -262,9 +269,8 @@ class Screening:
         own = one.proposal
         if isinstance(own, Hypothesis) or (self.is_cheap and self.clues.effort >= Effort.DRIFT):
             return own
-        starts = own.setting.starts[: len(self._changes(one))]
-        best = sorted(starts, key=lambda start: -self.screen.promise(own.change(start), True))
-        kept = best[:1] if own.setting.own else [*best, *own.setting.starts[len(best) :]][:2]
+        best = sorted(self._starts(own), key=lambda start: -self.screen.promise(own.change(start), True))
+        kept = best[:1] if own.setting.own else [*dict.fromkeys([*best, *own.setting.starts])][:2]
         return replace(own, setting=replace(own.setting, starts=tuple(kept)))
 
 

@@ -60,6 +60,7 @@ def slopes_of(evidence: Projection, random: int = _RANDOM) -> Slopes | None:
     model, owners, seen = Differentiable(case.models[0]), sublayers(case), dict[Site, Tensor]()
     exits = [site for site in layout.sites if site.path.rpartition(".")[0] == layout.stack and not site.port]
     sites = [site for site in layout.sites if site.path in owners and _has_gains(site, model.module, owners)]
+    sites = [site for site in sites if site.layer < layout.layers]  # a gain on the head only makes the logprobs flatter
     with ExitStack() as undo, torch.enable_grad():
         embedding = model.module.get_submodule(layout.embedding)
         undo.enter_context(
@@ -71,6 +72,7 @@ def slopes_of(evidence: Projection, random: int = _RANDOM) -> Slopes | None:
         residual = evidence.weighed(tail.logits(Change(), model), tail.steps.start)
     generator, error = torch.Generator().manual_seed(0), residual.detach()
     errors = [error, *(torch.randn(error.shape, generator=generator).to(error) for _ in range(random))]
+    errors = [evidence.apart_from_flatness(one, tail.steps) for one in errors]
     gains, influence, at_exits = (defaultdict[Site, list[Tensor]](list) for _ in range(3))
 
     def rows(site: Site, tensor: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ def slopes_of(evidence: Projection, random: int = _RANDOM) -> Slopes | None:
     return Slopes(
         evidence,
         tail.steps,
-        float(error @ error),
+        float(errors[0] @ errors[0]),
         {site: torch.stack(each).nan_to_num(0, 0, 0) for site, each in gains.items()},
         {site: torch.stack(each)[1:].square().mean(0).sqrt() for site, each in influence.items()},
         {site: torch.stack(each) for site, each in at_exits.items()},

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,9 +23,9 @@ class UnrunnableError(Exception):
     """The model cannot compute with an edit, so live cannot have had that fault either."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Change:
-    """Most changes set one field. With none set, the model is as it was."""
+    """With no field set, the model is as it was. Two are equal if they hold the same functions."""
 
     # To the model.
     edit: Edit | None = None
@@ -64,7 +64,7 @@ class Change:
     # To live's own values, for a fault that is easier to undo than to repeat.
     undone_cache: Callable[[int, int], Tensor] | None = None
     """Takes a layer and a side, and returns live's tensor without the fault."""
-    undone_output: Trace | None = None
+    undone_output: Trace | None = field(default=None, hash=False)
     """Live's logits or logprobs without the fault."""
 
     @property

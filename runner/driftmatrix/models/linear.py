@@ -15,7 +15,7 @@ from driftmatrix.models.shortcut import gives_same_bits, lacks_arithmetic, short
 from driftmatrix.models.streaming import at_hand, must_read
 
 ONLY_WIDENED = "driftmatrix_only_widened"
-"""The attribute that marks a layer of the oracle whose weight is the stored one, widened and not otherwise changed."""
+"""The attribute that marks a layer of the oracle whose weight is the stored one, changed in no more than its dtype."""
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 12, 2**16
 """With fewer rows or weights than these, widening the weights costs more than the FP32 kernel saves."""
@@ -58,7 +58,7 @@ def _forward(part: nn.Linear, x: Tensor) -> Tensor:
     fused = part.bias is None or x.is_contiguous()  # otherwise torch rounds the product before it adds the bias
     if not watched and fused and _is_worth_widening(x, weight) and gives_same_bits(x.dtype):
         return _in_parts(shortcut, x.flatten(0, -2), at_hand(weight), part.bias).view(*x.shape[:-1], -1)
-    return F.linear(x, at_hand(weight), part.bias)
+    return (_of_oracle if hasattr(part, ONLY_WIDENED) and not watched else F.linear)(x, at_hand(weight), part.bias)
 
 
 def unwidened(part: Any, name: str) -> Tensor:
@@ -94,10 +94,23 @@ def _for_all(part: nn.Linear, bias: Tensor | None, inputs: list[Tensor]) -> list
     weight = at_hand(unwidened(part, "weight") if hasattr(part, ONLY_WIDENED) else part.weight)
     if _is_worth_widening(rows, weight):
         result = _in_parts(shortcut if rows_are_independent(rows.device, rows.dtype) else _widened, rows, weight, bias)
+    elif hasattr(part, ONLY_WIDENED):
+        result = (
+            _of_oracle(rows, weight, bias) if rows.dtype == weight.dtype else _in_parts(_of_oracle, rows, weight, bias)
+        )
     else:
         result = F.linear(rows, weight, bias) if rows.dtype == weight.dtype else _in_parts(_widened, rows, weight, bias)
     parts = result.split([x.shape[:-1].numel() for x in inputs])
     return [own.view(*x.shape[:-1], own.shape[-1]) for own, x in zip(parts, inputs, strict=True)]
+
+
+def _of_oracle(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The oracle need not have the bits of torch's usual kernel. On an AMD CPU, oneDNN's is up to twice as fast."""
+    weight, is_large = weight.to(x.dtype), weight.numel() >= _LEAST_WEIGHTS and x.numel()
+    if not (is_large and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return F.linear(x, weight, bias)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
+    return product
 
 
 def _widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -21,9 +21,14 @@ def kind_of(part: nn.Module | None) -> Kind:
         return "linear"
     if isinstance(part, nn.Embedding):
         return "embedding"
-    if "Norm" in type(part).__name__ and getattr(part, "weight", None) is not None:
+    if is_norm(part) and getattr(part, "weight", None) is not None:
         return "norm"
     return "activation" if isinstance(part, (*_ACTIVATIONS, nn.GELU, nn.SiLU)) else "other"
+
+
+def is_norm(part: nn.Module | None) -> bool:
+    """Also true of a norm without a weight, whose kind is `other`."""
+    return "Norm" in type(part).__name__
 
 
 def paths_named(model: Model, *names: str) -> tuple[str, ...]:
@@ -65,6 +70,6 @@ def epsilon_name(part: nn.Module) -> str | None:
 def epsilons_of(model: Model) -> dict[str, float]:
     """The epsilon of each norm that text passes through, by its path."""
     decoder = model.module.get_decoder() if model.config is not model.module.config else model.module  # of a wrapper
-    own = {part for part in decoder.modules() if "Norm" in type(part).__name__}
+    own = {part for part in decoder.modules() if is_norm(part)}
     parts = model.module.named_modules()
     return {path: getattr(part, name) for path, part in parts if part in own and (name := epsilon_name(part))}

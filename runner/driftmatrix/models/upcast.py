@@ -87,10 +87,10 @@ class Upcast(Model):
         for part in list(module.modules()):
             if type(part) is nn.Embedding and (part, "weight") not in changes:
                 part.forward = partial(_looked_up, part.weight, dtype)  # type: ignore[method-assign]
+            if type(part) is nn.Linear and (part, "weight") not in changes:
+                vars(part)[ONLY_WIDENED] = True
             for name, weight in list(part.named_parameters(recurse=False)):
                 if weight.is_floating_point() and (weight.dtype != dtype or (part, name) in changes):
-                    if type(part) is nn.Linear and name == "weight" and (part, name) not in changes:
-                        vars(part)[ONLY_WIDENED] = True
                     parametrize.register_parametrization(
                         part, name, _Widen(dtype, changes.get((part, name))), unsafe=True
                     )

@@ -486,11 +486,24 @@ misread: >-
   value|setting }}, where {{ 'config.json' if stated else 'the model' }} has {{ own|setting }}
 small_weight: >-
   {{ paths|both }} {{ 'are' if paths[1:] else 'is' }} {{ {'zeros': 'left out or not loaded, as if all zeros', 'ones':
-  'left out or not loaded, as if all ones', 'absent': 'left out', 'plus': 'too large by 1, as when conventions for 1 + weight are mixed',
+  'left out or not loaded, as if all ones', 'absent': 'left out', 'exponent': 'loaded as minus its exponential, which the model then takes again',
+  'reversed': 'in reverse order', 'first_rank': "the first rank's half on both of two ranks", 'halves':
+  'in two halves, where the model has interleaved pairs', 'pairs': 'in interleaved pairs, where the model has two halves',
+  'plus': 'too large by 1, as when conventions for 1 + weight are mixed',
   'minus': 'too small by 1, as when conventions for 1 + weight are mixed'}.get(way) or 'multiplied by ' ~ factor|number('.6g')
   }}{{ ', as when each of ' ~ factor|int ~ ' ranks adds it' if way == 'factor' and factor in (2, 4, 8) else '' }}
 skipped: "{{ paths|both }} {{ 'are' if paths[1:] else 'is' }} left out, and {{ 'their' if paths[1:] else 'its' }} input is passed on"
 dropped: the output of {{ paths|both }} is left out
+open_gate: the gate {{ paths|both }} is left out, as if it were always 1
+norm_kind: >-
+  {{ paths|both }} {{ 'take' if paths[1:] else 'takes' }} {{ 'the mean out, as LayerNorm does, where the model has RMSNorm'
+  if centred else 'no mean out, as RMSNorm does, where the model has LayerNorm' }}
+norm_groups: >-
+  {{ paths|both }} {{ 'normalise' if paths[1:] else 'normalises' }} {{ 'each head by itself, where the model takes all heads together'
+  if by_head else 'all heads together, where the model takes each by itself' }}
+other_weight.halves: the gate's half and the up projection's half of {{ paths|both }} are swapped
+mask.everywhere: >-
+  every layer has the sliding_window of {{ window|number(',') }} tokens, also those that the model's layer_types gives none
 narrow_module: "{{ paths|both }} {{ 'compute' if paths[1:] else 'computes' }} in {{ dtype }}"
 unexplained: >-
   {% if where %}The error first exceeds rounding {{ where }}{% if computed %}. Layer {{ layer }}'s K and V are computed

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import torch
@@ -39,11 +39,13 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
 
 
 def _stored(name: str, group: int | None, decoder_only: bool) -> Hypothesis:
-    def stored(values: Tensor) -> Tensor:
-        return Grid.named(name, group).rounded(values).to(values.dtype)
-
-    change = Change(stored=stored, decoder_only=decoder_only, rounds=True)
+    change = Change(stored=_rounding(name, group), decoder_only=decoder_only, rounds=True)
     return Hypothesis("kv_quantized", state("kv_quantized.logprobs", grid=name, group=group), change)
+
+
+@cache
+def _rounding(name: str, group: int | None) -> Callable[[Tensor], Tensor]:
+    return lambda values: Grid.named(name, group).rounded(values).to(values.dtype)
 
 
 def _seen(span: Span) -> Iterator[Hypothesis]:

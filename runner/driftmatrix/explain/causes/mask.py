@@ -14,7 +14,7 @@ from driftmatrix.models.change import Change, Changed
 from driftmatrix.reference.scoring import run_pass
 from driftmatrix.statement import state
 
-_NEAR = ("mask.window", "mask.self")
+_NEAR = ("mask.window", "mask.everywhere", "mask.self")
 """The masks that change what the last tokens see."""
 _PROBED = 8
 """Tokens on which a model is asked whether it takes a mask."""
@@ -76,6 +76,8 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
     prompt, steps = clues.prompt, clues.case.judgement.steps
     yield from _looking_ahead(prompt)
     yield from _looking_back()
+    if type(own := getattr(clues.model.config, "sliding_window", None)) is int and own < clues.length:
+        yield _seeing("mask.everywhere", lambda q, k: (k <= q) & (q - k < own), window=own)
     for width in (width for width in clues.widths if prompt / 16 <= width < prompt):
         yield from (_blind(prompt, width), _open(prompt, width))
     # A window shows once the first token has left it. If that was before the output, its size is sought.

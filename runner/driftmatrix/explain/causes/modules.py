@@ -3,7 +3,6 @@
 The modules are read off the model, so a new architecture needs nothing here.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,8 +12,9 @@ from torch import Tensor
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.fitting import Setting
 from driftmatrix.explain.hypothesis import Family, Hypothesis, Proposal
-from driftmatrix.explain.places import Place, is_inside, joined
+from driftmatrix.explain.places import Place, is_inside, joined, siblings
 from driftmatrix.models.edits import narrowed, with_output
+from driftmatrix.models.traits import is_norm
 from driftmatrix.statement import state
 
 _NARROW = {"FP16": torch.float16, "BF16": torch.bfloat16, "FP8": torch.float8_e4m3fn}
@@ -25,9 +25,9 @@ def skipped_norms(clues: Clues) -> Iterator[Hypothesis]:
     span = clues.span
     if span and span.off[0][0] not in span.shape.attending[:2]:
         return
-    norms = [place for place in clues.places or (clues.every_place if span else ()) if _is_norm(clues, place)]
+    norms = [place for place in clues.places or (clues.every_place if span else ()) if is_norm(clues.part(place))]
     inner = [place for place in norms if f"{place.path.rpartition('.')[0]}:query" in clues.case.layout.by_name]
-    for place in (*_siblings(inner), *(inner if span else [*norms, *_after_sublayers(clues, norms)])):
+    for place in (*siblings(inner), *(inner if span else [*norms, *_after_sublayers(clues, norms)])):
         names = [name.rpartition(".")[2].lower() for name in place.members or [place.name]]
         is_of_heads = all(name[0] in "qk" and "_a_" not in name for name in names)
         yield _skipped("qk_norm" if is_of_heads else "module", place)
@@ -39,10 +39,13 @@ def hypotheses(clues: Clues) -> Iterator[Proposal]:
         is_layer = place.path.rpartition(".")[0] == clues.case.layout.stack
         yield _skipped("module", place) if is_layer else _dropped(place)
     yield from map(_dropped, clues.modules("linear") if clues.effort >= Effort.GROSS else ())
+    for place in (place for place in clues.modules("linear") if getattr(clues.part(place), "out_features", 0) == 1):
+        opened = with_output(lambda *given: torch.full_like(given[-1], 1e4))  # of which a sigmoid makes 1
+        yield place.edited("module", state("open_gate", paths=[place.name]), opened)
     depth = clues.case.layout.stack.count(".") + 2
     sublayers = [place for place in branches if place.path.count(".") == depth]
     inner = [place for place in branches if place.path.count(".") >= depth]
-    for place in (*clues.modules("norm", "linear", "embedding"), *inner, *_siblings(sublayers)):
+    for place in (*clues.modules("norm", "linear", "embedding"), *inner, *siblings(sublayers)):
         root = clues.case.layout.by_name[place.path].width ** 0.5 if place.kind == "embedding" else None
         starts = (1.05, 1 / root, root) if root else (1.05, 2, 0.5)
         yield Family(partial(_scaled, place), Setting(1.0, starts))
@@ -55,10 +58,10 @@ def narrower(clues: Clues) -> Iterator[Hypothesis]:
     linears = [place for place in clues.modules("linear") if is_inside(place.path, clues.case.layout.stack)]
     for name, dtype in types.items():
         if name == "FP8":
-            places = [*_siblings(linears), *([joined(linears)] if linears[1:] else linears)]
+            places = [*siblings(linears), *([joined(linears)] if linears[1:] else linears)]
         else:
             leaves = clues.modules("norm", "linear", "activation", "attention")
-            places = [] if clues.case.cell.finds_precision else [*leaves, *_siblings(linears)]
+            places = [] if clues.case.cell.finds_precision else [*leaves, *siblings(linears)]
         for place in places:
             found = state("narrow_module", paths=place.members or [place.name], dtype=name)
             yield place.edited("narrow_dtype", found, narrowed(dtype, place.kind), rounds=True)
@@ -80,22 +83,10 @@ def _scaled(place: Place, factor: float) -> Hypothesis:
     return place.edited("output_scale", found, with_output(lambda *given: given[-1] * factor))
 
 
-def _is_norm(clues: Clues, place: Place) -> bool:
-    """Some norms have no weight."""
-    return "Norm" in type(clues.part(place)).__name__
-
-
 def _is_branch(clues: Clues, place: Place) -> bool:
     """Whether it is a layer, or a part of one that has weights."""
     has_weights = next(clues.part(place).parameters(), None) is not None
-    return has_weights and is_inside(place.path, clues.case.layout.stack) and not _is_norm(clues, place)
-
-
-def _siblings(places: list[Place]) -> list[Place]:
-    groups: defaultdict[str, list[Place]] = defaultdict(list)
-    for place in places:
-        groups[place.name.rpartition(".")[0]].append(place)
-    return [joined(group) for group in groups.values() if group[1:]]
+    return has_weights and is_inside(place.path, clues.case.layout.stack) and not is_norm(clues.part(place))
 
 
 def _after_sublayers(clues: Clues, norms: list[Place]) -> list[Place]:

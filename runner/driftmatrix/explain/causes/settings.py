@@ -21,9 +21,9 @@ from driftmatrix.statement import state
 
 _NOT_COMPUTED_WITH = re.compile(
     r"^_|_ids?$|drop|initializer|^init_|^use_cache|^output_(att|hid|rou)|^return_|loss|jitter|dtype|label|^is_|"
-    r"vocab|^model_type|^architectures|version$|kernel|implementation|window_layers|window_pattern"
+    r"vocab|^hidden_size|intermediate_size|^model_type|^architectures|version$|kernel|implementation|window_layers|window_pattern"
 )
-"""Keys for training, generation or transformers' own bookkeeping."""
+"""Keys for training, generation or transformers' own bookkeeping, and the usual sizes of weights."""
 _LIMIT = re.compile(r"cap|clip|clamp|limit|window|attention_chunk")
 _AMOUNT = re.compile(r"scal|multipl|factor|theta|base|position_emb|cap|clip|limit|beta|alpha")
 """Keys whose value can be fitted though it is written as a whole number. Any other whole number is a count."""
@@ -38,6 +38,7 @@ _CAUSES = {
     "qk_norm": r"qk_(layer)?_?norm",
     "attention_scale": r"attn_scalar|attention_multiplier|scale_attn",
     "missing_bias": r"(^|_)bias$",
+    "output_scale": r"logits?_scal|lm_head_mult|output_multiplier",
 }
 """The cause for keys of each pattern. Any other key's is `setting`."""
 OTHERS = ("setting", "soft_cap", "activation", "qk_norm", "attention_scale", "missing_bias")
@@ -58,8 +59,7 @@ class _Value:
 
     @property
     def cause(self) -> str:
-        path = ".".join(map(str, self.key))
-        return next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, path)), "setting")
+        return _cause_of(self.key)
 
     @property
     def is_amount(self) -> bool:
@@ -78,12 +78,19 @@ class _Value:
         return Hypothesis(self.cause, found, Change(edit, ("",), far=self.cause == "rope_theta"), key=name)
 
 
+def _cause_of(key: Key) -> str:
+    path = ".".join(map(str, key))
+    return next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, path)), "setting")
+
+
 def of(*causes: str) -> Callable[[Clues], Iterator[Proposal]]:
     """The hypotheses about the keys that have these causes."""
     return partial(_hypotheses, causes)
 
 
 def _hypotheses(causes: tuple[str, ...], clues: Clues) -> Iterator[Proposal]:
+    if not any(_cause_of((name,)) in causes for name in vars(clues.model.config)) and causes != OTHERS:
+        return
     settings = clues.case.settings
     values = settings.values() | _implied(clues)
     for one in (_Value(clues, key, own) for key, own in values.items()):
@@ -109,8 +116,8 @@ def _may_matter(one: _Value) -> bool:
 
 
 def _slight(one: _Value) -> Iterator[Proposal]:
-    """The few that are tried on every cell, since they so often stay under the bounds."""
-    if one.cause == "mask" and type(one.own) is int:
+    """The few that a brief search tries. Most of them often stay under the bounds."""
+    if (one.cause == "mask" and type(one.own) is int) or (one.cause == "output_scale" and one.is_amount):
         yield from _given(one, list(_others(one)))
     elif one.name == "rope_type" and one.own != "default":
         yield from _given(one, [("default", "ignored")])
@@ -121,7 +128,7 @@ def _slight(one: _Value) -> Iterator[Proposal]:
 def _proposals(one: _Value, values: dict[Key, Any]) -> Iterator[Proposal]:
     found = list(_given(one, [*_others(one), *_borrowed(one, values)]))
     yield from found
-    if found and one.is_amount:
+    if found and one.is_amount and one.cause != "output_scale":
         yield _family(one)
 
 
@@ -154,7 +161,7 @@ def _others(one: _Value) -> Iterator[tuple[Any, str]]:
     elif one.is_amount:
         yield from ((1.0, "ignored"), (own * own, "twice"), (1 / own, "inverse"))
     elif isinstance(own, int):
-        yield from ((value, "misread") for value in (own - 1, own + 1, 1))
+        yield from ((value, "misread") for value in (own - 1, own + 1, own // 2, own * 2, *[1] * (own <= 16)))
     elif isinstance(own, str):
         like = _WORDS if one.cause != "activation" else [(own, *_ACTIVATIONS)]
         yield from ((word, "misread") for words in like if own in words for word in words)
@@ -176,7 +183,8 @@ def _borrowed(one: _Value, values: dict[Key, Any]) -> Iterator[tuple[Any, str]]:
     """The values that live may have from elsewhere: a default, or the same key for another kind of layer."""
     if isinstance(one.own, dict):
         siblings = (value for key, value in values.items() if one.key[1:] and key[:-1] == one.key[:-1])
-        yield from ((value, "misread") for value in siblings if isinstance(value, dict))
+        for other in (value for value in siblings if isinstance(value, dict)):
+            yield from ((value, "misread") for value in (other, {**other, **_amounts_of(one.own)}))
         return
     for default in one.clues.case.settings.defaults(one.name):
         is_alike = type(default) is type(one.own) or (one.is_amount and type(default) in (int, float))
@@ -185,6 +193,10 @@ def _borrowed(one: _Value, values: dict[Key, Any]) -> Iterator[tuple[Any, str]]:
         twins = key[-1] == one.key[-1] or (key[:-1] == one.key[:-1] and isinstance(value, list))
         if one.key[1:] and key[0] == one.key[0] and twins and type(value) is type(one.own):
             yield value, "misread"
+
+
+def _amounts_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if not isinstance(value, str)}
 
 
 def _family(one: _Value) -> Family:

@@ -23,20 +23,34 @@ _WAYS = {
     "plus": lambda own: own + 1,
     "minus": lambda own: own - 1,
     "absent": lambda own: torch.full_like(own, -1e4),  # as a logit, which then has no share of a softmax
+    "exponent": lambda own: -own.exp(),
+    "reversed": lambda own: own.flip(-1),
+    "first_rank": lambda own: own[..., torch.arange(own.shape[-1]) % (own.shape[-1] // 2 or 1)],
+    "halves": lambda own: torch.cat([own[..., ::2], own[..., 1::2]], -1),
+    "pairs": lambda own: own[..., torch.cat([(at := torch.arange(own.shape[-1]))[::2], at[1::2]]).argsort()],
 }
 
 
 def hypotheses(clues: Clues) -> Iterator[Proposal]:
     for place, name in _weights(clues):
-        is_bias, is_norm = "bias" in name, place.kind == "norm" and name == "weight"
-        # A norm's weight is zeros or ones, by its convention, if it was not loaded.
-        ways = ["zeros"] if is_bias else ["plus", "minus", "ones", "zeros", *["absent"] * ("weight" not in name)]
-        for way in ways:
-            cause = "norm_offset" if is_norm else "missing_bias" if is_bias else "weight"
+        is_norm = place.kind == "norm" and name == "weight"
+        for way in _ways(place, name):
+            cause = "norm_offset" if is_norm else "missing_bias" if "bias" in name and way == "zeros" else "weight"
             found = state("small_weight", paths=_paths(place, name), way=way)
             yield place.edited(cause, found, with_small_weight(name, _WAYS[way]))
         if not is_norm:  # which is the same as a factor on the norm's output
             yield Family(partial(_multiplied, place, name), Setting(1.0, (2.0, 0.5), least_change=1e-3))
+
+
+def _ways(place: Place, name: str) -> list[str]:
+    """A weight that was not loaded is zeros or ones, by its convention. Norms are not split over ranks."""
+    if place.kind == "norm" or place.members:
+        return ["zeros"] if "bias" in name else ["plus", "minus", "ones", "zeros"]
+    if "conv" in f"{place.name}.{name}" and name.endswith("weight"):
+        return ["reversed"]
+    if "bias" in name:
+        return ["zeros", "first_rank", *["halves", "pairs"] * ("gate_up" in f"{place.name}.{name}")]
+    return ["plus", "minus", "ones", "zeros", "absent", "first_rank", *["exponent"] * ("log" in name)]
 
 
 def _multiplied(place: Place, name: str, factor: float) -> Hypothesis:
@@ -54,8 +68,9 @@ def _weights(clues: Clues) -> Iterator[tuple[Place, str]]:
     for place in clues.places:
         for name in _small_in(clues, place):
             yield place, name
+            alike = type(clues.part(place)).__name__, ".".join(place.name.split(".")[-2:])
             in_layers = is_inside(place.path, layout.stack)
-            for scope in (place.name.rpartition(".")[0], *["layers"] * in_layers, "all"):
+            for scope in (place.name.rpartition(".")[0], *alike, *["layers"] * in_layers, "all"):
                 groups[scope, place.kind, name].append(place)
             if place.kind == "linear" and in_layers:  # with tensor parallelism, each rank adds an output's bias
                 groups["outputs" if _is_last(clues, place) else "inputs", place.kind, name].append(place)
@@ -72,7 +87,8 @@ def _small_in(clues: Clues, place: Place) -> Iterator[str]:
     for name, weight in chain(part.named_parameters(recurse=inside), part.named_buffers(recurse=inside)):
         steps = name.split(".")[:-1]
         is_own = not any(".".join([place.path, *steps[: depth + 1]]) in called for depth in range(len(steps)))
-        is_small = "bias" in name or weight.numel() == max(weight.shape, default=1)
+        is_small = "bias" in name or weight.numel() == max(weight.shape, default=1) or weight.shape[1:2] == (1,)
+        is_small |= "log" in name
         if is_own and is_small and name in everywhere and weight.is_floating_point():
             yield name
 

@@ -30,8 +30,8 @@ _USUAL = (
     [WeightGrid(4, group, rule) for group in (32, 128, 64, "row") for rule in _RULES],
 )
 """The grids that engines round a whole model to as they load it, in families that each cost about the same error."""
-_OF_A_SIZE = 6
-"""A family is tried if the error of its first grid is within this factor of live's."""
+_SMALLEST, _LARGEST = 1 / 5, 2
+"""A family is tried if the error of its first grid, which is one of its finest, is so many times live's."""
 _ALIKE, _NEAR = 0.4, 0.6
 """Cosines of a grid's effect with live's error. A family's best is refined from the first on, and at the second the
 rest of the family is not tried."""
@@ -66,9 +66,9 @@ def in_every_matrix(clues: Clues) -> Iterator[Hypothesis]:
     likeness = cache(lambda grid: resemblance(change(grid), evidence))
     for family in _USUAL if clues.effort >= Effort.DRIFT else [_USUAL[0][:2]]:
         size = size_of(change(family[0]), evidence)
-        if size > _OF_A_SIZE:
+        if size > _LARGEST:
             return  # and each later family is coarser
-        if size < 1 / _OF_A_SIZE:
+        if size < _SMALLEST:
             continue
         start = next((grid for grid in family if likeness(grid) > _NEAR), None) or max(family, key=likeness)
         if likeness(start) > _ALIKE:

@@ -12,6 +12,7 @@ from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.explain.places import Place
 from driftmatrix.models.change import Change, Edit
 from driftmatrix.models.edits import with_parameter, with_weight
+from driftmatrix.models.model import Model
 from driftmatrix.models.traits import kind_of, weight_of
 from driftmatrix.statement import state
 
@@ -31,6 +32,24 @@ def rearranged(clues: Clues) -> Iterator[Hypothesis]:
         if outputs <= _SORTED_ROWS and (seen := clues.outputs(place.path)):
             ours, theirs = (values.T.float().nan_to_num() for values in seen)
             yield _permuted(place, torch.cdist(ours, theirs).argmin(1))
+
+
+def fused_halves(clues: Clues) -> Iterator[Hypothesis]:
+    """One matrix for both the gate and the up projection, with the two in each other's place."""
+    for place in clues.modules("linear", "other"):
+        own = dict(clues.case.reference.floor_model().module.get_submodule(place.path).named_parameters(recurse=False))
+        for name, weight in own.items():
+            if "gate_up" in f"{_name(place.path)}.{name}" and "bias" not in name:
+                axis = -1 if weight.shape[-2] == clues.case.layout.by_name[clues.case.layout.embedding].width else -2
+                swapped = with_parameter(partial(_rolled, name, axis), name)
+                yield place.edited(
+                    "other_weight", state("other_weight.halves", paths=[f"{place.name}.{name}"]), swapped
+                )
+
+
+def _rolled(name: str, axis: int, model: Model, path: str) -> Tensor:
+    weight: Tensor = getattr(model.module.get_submodule(path), name)
+    return weight.roll(weight.shape[axis] // 2, axis)
 
 
 def lost_shards(clues: Clues) -> Iterator[Hypothesis]:
@@ -82,7 +101,7 @@ def misplaced(clues: Clues) -> Iterator[Hypothesis]:
         for name, _ in modules[_owner(place.path)].named_children():
             if has_like(place, source := partial(_beside, {_name(place.path): name})):
                 yield place.edited("other_weight", state("other_weight", step=None, name=name), _taken_from(source))
-    for one, other in combinations(clues.modules("linear"), 2):
+    for one, other in combinations(clues.modules("linear", "norm"), 2):
         names = [_name(one.path), _name(other.path)]
         source = partial(_beside, dict([names, names[::-1]]))
         if _owner(one.name) == _owner(other.name) and has_like(one, source) and has_like(other, source):

@@ -17,7 +17,7 @@ from driftmatrix.judge.judgement import step_errors
 from driftmatrix.judge.logits import Steps, counted_columns
 from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.kv.cache import mapped, states_of, with_states
-from driftmatrix.models.change import Change, Changed
+from driftmatrix.models.change import Change, Changed, UnrunnableError
 from driftmatrix.models.model import Model
 from driftmatrix.plan.names import Rounding
 from driftmatrix.reference.scoring import prefill, run_pass, score
@@ -28,6 +28,8 @@ _STEPS = 32
 _LEADING = 20
 """Where live shows all logits, a residual has this many of the oracle's best tokens at each step."""
 _ANY_FALL = 1e-9
+_WIDEST = 15
+"""What is left of an error may be at most this many times the healthy floor."""
 FAR = 1e6
 """Each value of the residual of a change that the model cannot compute with."""
 
@@ -38,6 +40,8 @@ class Output:
 
     case: Case
     _residuals: dict[Change, Tensor] = field(default_factory=dict)
+    _latest: list[tuple[Change, int, Tensor]] = field(default_factory=list)
+    """The last pass of the oracle, which a hypothesis that fits will ask for again."""
 
     def accepts(self, change: Change) -> bool:
         case, steps = self.case, self.case.judgement.steps
@@ -62,9 +66,11 @@ class Output:
         """Computes these residuals, in one read of the weights where that is what a pass costs."""
 
         def compute(change: Change, model: Model) -> Tensor:
-            return self.weighed(self._logits(change, model, self.case.yardstick.oracle, self.count))
+            logits = self._logits(change, model, self.case.yardstick.oracle, self.count)
+            self._latest[:] = [(change, self.count, logits)]
+            return self.weighed(logits)
 
-        missing = [change for change in changes if change not in self._residuals]
+        missing = [change for change in dict.fromkeys(changes) if change not in self._residuals]
         for change, residual in zip(missing, for_each_change(self.case, missing, compute), strict=True):
             self._residuals[change] = torch.full_like(self.error, FAR) if residual is None else residual
 
@@ -87,6 +93,9 @@ class Output:
         return None
 
     def oracle_logits(self, change: Change, count: int) -> Tensor:
+        for known, steps, logits in self._latest:
+            if known == change and (steps == count or len(logits) == count < steps):
+                return logits
         return self._logits(change, self.case.models[0], self.case.yardstick.oracle, count)
 
     def _roundings(self, change: Change) -> list[Rounding | None]:
@@ -165,7 +174,10 @@ class Output:
             later = run_pass(Changed(model, change), tokens[:-1], kv, len(tokens) - 1, scratch)[0]
             logits = torch.cat([logits[:1], later])
         elif change.prefill_only:
-            logits = score(model, ids, prefill(Changed(model, change), ids, scratch), tokens, scratch).logits
+            prefilled = prefill(Changed(model, change), ids, scratch)
+            if kv and [key.shape for key, _ in prefilled.kv] != [key.shape for key, _ in kv]:
+                raise UnrunnableError  # the decoder could not go on from that cache
+            logits = score(model, ids, prefilled, tokens, scratch).logits
             assert logits is not None
         elif change.computes and not change.decoder_only:
             logits = run_pass(Changed(model, change), (*ids, *tokens[:-1]), keep=len(tokens), scratch=scratch)[0]
@@ -181,7 +193,12 @@ class Projection(Output):
     """
 
     def least_fall(self, change: Change) -> float:
-        return _ANY_FALL if self._resembles(change) else PROJECTION.fall
+        """A fault can widen the floor, but not so far that a small part of a huge error would be enough."""
+        assert self.case.judgement.steps
+        least = min(self.case.judgement.steps.ratios()[0].ratio / _WIDEST, 2 * PROJECTION.decisive)
+        return (
+            _ANY_FALL if self._resembles(change) else PROJECTION.fall if change.rounds else max(PROJECTION.fall, least)
+        )
 
     def remainder(self, change: Change) -> Remainder | None:
         """Where live cannot meet a grid exactly, what is left is held against the grid's own error."""
@@ -213,6 +230,20 @@ class Projection(Output):
         spreads = (row[counted_columns(row, self.case.yardstick.vocab)].std() for row in self._healthy)
         assert self.case.judgement.steps
         return float(self.case.judgement.steps.error.median() / torch.stack(list(spreads)).median())
+
+    def apart_from_flatness(self, error: Tensor, steps: range) -> Tensor:
+        """`error`, which covers these steps, without its share along the logprobs themselves at each of them.
+
+        Any damage makes live surer of other tokens than the oracle, so that share says nothing of where the damage is.
+        """
+        listed, own = [one for one in self._listed if one[0] in steps], self._errors(self._healthy)
+        parts = []
+        for (step, _, values), part in zip(listed, error.split([len(ids) for _, ids, _ in listed]), strict=True):
+            between = values - values.mean() - own[step] / 2
+            parts.append(
+                part - between * (part @ between) / (between @ between).clamp(min=1e-30) if len(part) > 3 else part
+            )
+        return torch.cat(parts)
 
     def spares_the_prefill(self, change: Change) -> bool:
         """Whether the same fault in the prefill too fits clearly worse, or is no change to the prefill at all."""

@@ -144,5 +144,5 @@ def ratio_of(fit: Fit) -> float:
 
 
 def _first_of_each(fits: list[Fit]) -> list[Fit]:
-    kinds = [fit.hypothesis.subject for fit in fits]
+    kinds = [(fit.cause, fit.hypothesis.subject) for fit in fits]
     return [fit for index, fit in enumerate(fits) if kinds.index(kinds[index]) == index]

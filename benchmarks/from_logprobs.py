@@ -1,8 +1,9 @@
 """How often logprobs alone name the faults of `tests/ports`, which share no code with the catalogue.
 
-    python -m benchmarks.from_logprobs [misread] [reported] [one_layer] [healthy] [--only NAME ...] [--part 0/2]
+    python -m benchmarks.from_logprobs [misread] [reported] [one_layer] [healthy] [real] [--only NAME ...] [--part 0/2]
 
 `misread` and `reported` run on tiny random models in BF16, and `healthy` on the same checkpoints without the fault.
+`real` has faults in every layer of SmolLM2, where hypotheses are screened on a few tokens.
 `one_layer` puts each fault into a random layer of SmolLM2. Each log is audited with no options. With `--glance`, tiny
 models are screened on a few tokens, as larger ones are.
 """
@@ -18,8 +19,24 @@ import torch
 
 from driftmatrix.explain import screening
 from tests.cells import SMOLLM2, audit, load, requests_of
-from tests.ports import misread, one_layer, reported
+from tests.ports import misread, one_layer, reported, spoil
 from tests.ports.port import save, write_log
+
+_NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight", "model.norm.weight")
+REAL = [
+    spoil.setting("base", "llama", {}, {"rope_parameters.rope_theta": 1e4}),
+    spoil.setting("epsilon", "llama", {}, {"rms_norm_eps": 1e-2}),
+    spoil.setting("gelu", "llama", {}, {"hidden_act": "gelu"}),
+    spoil.setting("relu_in_decoding", "llama", {}, {"hidden_act": "relu"}, phase="decode"),
+    spoil.weight("all_norms_offset", "llama", {}, _NORMS, lambda own: own + 1),
+    spoil.weight("first_norms_not_loaded", "llama", {}, _NORMS[:1], torch.ones_like),
+    spoil.weight("first_norms_offset_in_prefill", "llama", {}, _NORMS[:1], lambda own: own + 1, phase="prefill"),
+    spoil.weight("final_norm_not_loaded", "llama", {}, _NORMS[2:], torch.ones_like),
+    spoil.weight("keys_doubled", "llama", {}, ("k_proj.weight",), lambda own: own * 2),
+    spoil.module("attention_summed_twice", "llama", {}, ("o_proj",), spoil.after(lambda own: own * 2)),
+    spoil.module("embedding_scaled", "llama", {}, ("embed_tokens",), spoil.after(lambda own: own * 24)),
+    spoil.module("second_norms_skipped", "llama", {}, ("post_attention_layernorm",), spoil.skip),
+]
 
 
 def audited(model, live, folder, **log):
@@ -82,9 +99,17 @@ def in_one_layer(names, seed):
         yield f"{name} (layer {layer})", side, outcome, record, seconds
 
 
+def in_every_layer(names):
+    prompts = [list(request.ids) for request in requests_of(SMOLLM2, input=128, requests=3)]
+    for fault in names:
+        with tempfile.TemporaryDirectory() as folder:
+            record, seconds = audited(SMOLLM2, fault.load(SMOLLM2, torch.bfloat16), folder, prompts=prompts, steps=32)
+        yield fault.name, fault.kind, outcome_of(fault, record), record, seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", default=["misread", "reported", "healthy", "one_layer"])
+    parser.add_argument("sets", nargs="*", default=["misread", "reported", "healthy", "real", "one_layer"])
     parser.add_argument("--only", nargs="*")
     parser.add_argument("--part", default="0/1")
     parser.add_argument("--seed", type=int, default=0)
@@ -101,6 +126,7 @@ def main():
         "misread": on_tiny_models(chosen(misread.FAULTS), False),
         "reported": on_tiny_models(chosen(reported.FAULTS), False),
         "healthy": on_tiny_models(chosen([*misread.FAULTS, *reported.FAULTS]), True),
+        "real": in_every_layer(chosen(REAL)),
         "one_layer": in_one_layer(chosen(one_layer.FAULTS, str), given.seed),
     }
     for name in given.sets:

@@ -103,8 +103,8 @@ def logged(folder, path, dtype, top=20, digits=None, prompts=None, steps=24, **h
 class Hidden:
     """It shows only logprobs. `window` replaces the model's sliding window, and `room` is its longest request."""
 
-    def __init__(self, model, dtype="bfloat16", window=None, room=None, log=None, **how):
-        config = {"sliding_window": window} if window else None
+    def __init__(self, model, dtype="bfloat16", window=None, room=None, log=None, misread=None, **how):
+        config = {"sliding_window": window} if window else dict([misread.split("=")]) if misread else None
         self._held, self._mixture = [built(model, dtype, **how, config=config)], how.get("mixture")
         self._room, self._log = room, log
 
@@ -144,3 +144,21 @@ class WithCache(Hidden):
 class Named(Hidden):
     def __init__(self, model, precision):
         super().__init__(model, {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision])
+
+
+class Staged(Hidden):
+    """It has noise in its weights in the decode steps, or else wherever a sequence has `start` tokens or more.
+
+    With `after`, only the steps from that position on are wrong.
+    """
+
+    def __init__(self, model, start=None, after=0):
+        super().__init__(model)
+        healthy, noisy = self._held[0], built(model, "bfloat16", nudge=0.3)
+
+        def either(ids, cache):
+            decodes = (past := cache.get_seq_length()) > 0
+            is_wrong = decodes and past >= after if start is None else past + ids.shape[1] >= start
+            return (noisy if is_wrong else healthy)(ids, cache=cache)
+
+        self._held = [either]

@@ -8,6 +8,7 @@ from driftmatrix.check.findings import Finding, failure, note
 from driftmatrix.check.result import RequestResult, urgency
 from driftmatrix.errors import InputError, RouteError, describe
 from driftmatrix.explain.case import Case
+from driftmatrix.explain.causes.settings import OTHERS
 from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.explain.from_output import Searched, search_output
 from driftmatrix.explain.operators import Inspection, inspect, report
@@ -128,14 +129,18 @@ def _staged(result: RequestResult, cases: Sequence[Case]) -> Finding | None:
 def _from_modules(result: RequestResult, first: Case, case: Case, inspected: Inspected) -> Iterator[Finding]:
     """`case` is the run whose modules are judged, which may be a rerun of `first`."""
     cause = result.decision.cause_name
-    if case.recomputes or not (case.live.activations or (cause == "unexplained" and case.judgement.slots)):
+    # A setting that the cache has named may still be placed in a module.
+    is_setting = bool(result.decision.cause and result.decision.cause.parameters.get("key") and cause in OTHERS)
+    is_open = cause == "unexplained" or is_setting
+    if case.recomputes or not (case.live.activations or (is_open and case.judgement.slots)):
         return
     stored = bool(case.live.kv or case.reference.shape.states) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
-    inspection = inspect(case, with_cache=not stored, explains=cause in (None, "unexplained"))
+    inspection = inspect(case, with_cache=not stored, explains=cause is None or is_open)
     yield note(state("failed.search", error=inspection.failures[0]) if inspection.failures else None)
     if inspection.faults:
         result.figures["operators"] = report.operators(inspection)
-        yield _convicting(result, inspection)
+        convicting = _convicting(result, inspection)
+        yield replace(convicting, said=()) if is_setting and not case.live.activations else convicting
     elif first.judgement.verdict == "drift" and case.judgement.verdict != "drift":
         yield note(state("note.not_again"))
     elif (doubt := result.decision.reason) and doubt.kind in _settled(inspection) and same_trace(case.live, first.live):

@@ -17,7 +17,7 @@ from driftmatrix.explain.hypothesis import Fit, equally_best, resembles
 from driftmatrix.explain.in_one_layer import LayerScreen
 from driftmatrix.explain.phase import first_token
 from driftmatrix.explain.places import enclosing, is_inside, place_of, sublayers
-from driftmatrix.explain.screening import Found, Glance, Phase, Screening
+from driftmatrix.explain.screening import Found, Glance, Phase, Screening, is_settled
 from driftmatrix.explain.suspects import Pointing, pointing_of, slopes_of
 from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, POINTING, PROJECTION
 from driftmatrix.judge.fineness import head_grid
@@ -35,6 +35,11 @@ _STEPS, _REQUESTS = 96, 16
 """The backward passes cover the worst requests, until those have so many steps or are so many."""
 _TRIED, _LISTED = 3, 3
 """The suspects that hypotheses are tried in, and those that are reported."""
+
+_CAUSES = [cause for cause in CATALOGUE if cause.effort > Effort.EVERY_REQUEST]
+_ROUNDING = [cause for cause in _CAUSES if cause.last_resort and not cause.in_config]
+_MISPLACED = [cause for cause in _CAUSES if cause.effort >= Effort.GROSS and cause not in _ROUNDING]
+_USUAL = [cause for cause in _CAUSES if cause not in (*_ROUNDING, *_MISPLACED)]
 
 
 @dataclass(frozen=True)
@@ -59,20 +64,19 @@ class _Search:
     failures: list[str]
 
     def run(self) -> Searched:
-        case, found = self.evidence.case, list[Found]()
-        effort = self._effort()
+        case, effort = self.evidence.case, self._effort()
         clues = Clues(case, self.evidence, effort, failures=self.failures, brief=self._glance.left_by)
         clues = replace(clues, places=clues.every_place if effort > Effort.SLIGHT and self.blames_modules else ())
-        with case.reference.weights.staying_wide():
-            for causes in _ROUNDS:
-                screening = Screening(clues, self.evidence, self._glance, self._glance.is_cheap, self._phases)
-                found += filter(self._is_clear, screening.search(causes, "screening known faults"))
-                if _is_decisive(found):
-                    break
-        if clues.places and effort >= Effort.POINTED and not _is_decisive(found):
-            with noting(self.failures), suppress(NoLayoutError):
-                found += filter(self._is_clear, self._in_suspects(clues))
+        found = self._in_every_layer(clues, _USUAL)
+        if not any(one.fit.fall > PROJECTION.decisive for one in found):
+            found += self._in_suspects(clues)
+        for causes in (_MISPLACED, _ROUNDING):
+            found += [] if any(is_settled(one.fit) for one in found) else self._in_every_layer(clues, causes)
         return self._convicted(found) or Searched(suspects=self._suspects(effort))
+
+    def _in_every_layer(self, clues: Clues, causes: Iterable[Cause]) -> list[Found]:
+        screening = Screening(clues, self.evidence, self._glance, self._glance.is_cheap, self._phases)
+        return list(filter(self._is_clear, screening.search(causes, "screening known faults")))
 
     @cached_property
     def _glance(self) -> Glance:
@@ -106,14 +110,15 @@ class _Search:
         case = self.evidence.case
         if case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios):
             return Effort.GROSS if self.evidence.share > _GROSS else Effort.DRIFT
-        if _ratio(case) > PROJECTION.fall or (self.blames_modules and self._leans() and self._points()):
+        stands_out = _ratio(case) > PROJECTION.fall
+        if (stands_out and self._glance.is_cheap) or ((stands_out or self._leans()) and self._points()):
             return Effort.POINTED
-        return Effort.FINE if _may_be_finer(case) else Effort.SLIGHT
+        return Effort.FINE if stands_out or _may_be_finer(case) else Effort.SLIGHT
 
     def _leans(self) -> bool:
         """The cheap screen of a cell that passes: one backward pass, over one request's output."""
         with noting(self.failures), suppress(NoLayoutError):
-            slopes = slopes_of(self.evidence, random=0)
+            slopes = slopes_of(self.evidence, random=0) if self.blames_modules else None
             return bool(slopes and slopes.gains) and Pointing([slopes]).strength > POINTING.leans  # type: ignore[list-item]
         return False
 
@@ -126,17 +131,19 @@ class _Search:
         return by_first_token.get(first_token(case), [None, "decode", "prefill"])
 
     def _in_suspects(self, clues: Clues) -> list[Found]:
-        if not (self._pointing and self._points()):
+        if not (clues.places and clues.effort >= Effort.POINTED and self._pointing and self._points()):
             return []
-        case, layout = clues.case, clues.case.layered
+        case, layout = clues.case, clues.case.layout
         owners = [owner for owner in self._pointing.single if is_inside(owner, layout.stack)][:_TRIED]
-        paths = [path for owner in owners for path, serves in sublayers(case).items() if serves == owner]
+        paths = [path for path, owner in sublayers(case).items() if owner in owners]
         layers = dict.fromkeys(f"{layout.stack}.{layout.layer_of(owner)}" for owner in owners)
-        places = [place_of(case, path) for path in (*paths, *layers)]
-        screen = LayerScreen(self._pointing.slopes[0])
-        screening = Screening(replace(clues, places=places), self.evidence, screen, self._glance.is_cheap, [None])
-        with case.reference.weights.staying_wide():
-            return screening.search([one for one in _CAUSES if one[1].in_module], "screening the suspects")
+        clues = replace(clues, places=[place_of(case, path) for path in (*paths, *layers)], brief=None)
+        with suppress(NoLayoutError):
+            screen = LayerScreen(self._pointing.slopes[0], case.layered)
+            screening = Screening(clues, self.evidence, screen, self._glance.is_cheap, [None])
+            found = screening.search([cause for cause in _CAUSES if cause.in_module], "screening the suspects")
+            return list(filter(self._is_clear, found))
+        return []
 
     def _suspects(self, effort: Effort) -> tuple[str, ...]:
         if not (self.blames_modules and effort >= Effort.POINTED and self._pointing and self._points()):
@@ -193,27 +200,12 @@ class _Search:
         return sum(float(one.residual(change).square().sum()) for one in witnesses) * PROJECTION.again**2 <= before
 
 
-_CAUSES = [(order, cause) for order, cause in enumerate(CATALOGUE) if cause.effort > Effort.EVERY_REQUEST]
-
-
-def _round_of(cause: Cause) -> int:
-    return 2 if cause.last_resort and not cause.in_config else int(cause.effort >= Effort.GROSS)
-
-
-_ROUNDS = [[one for one in _CAUSES if _round_of(one[1]) == number] for number in range(3)]
-"""The causes that are screened together: all the usual ones, then misplaced weights, then those that round."""
-
-
-def _is_decisive(found: Sequence[Found]) -> bool:
-    return any(one.fit.fall > PROJECTION.decisive for one in found)
-
-
 def _simplest(found: Sequence[Found]) -> list[Fit]:
     """The fits that the evidence cannot tell apart, the simplest first, without mere variants of a simpler one."""
     equal = equally_best([one.fit for one in found], lambda fit: 1 / fit.fall)
     kept = sorted(
         (one for one in found if any(one.fit is fit for fit in equal)),
-        key=lambda one: (one.plainness[:2], one.candidate.order, one.plainness, -one.fit.fall),
+        key=lambda one: (one.plainness[:2], CATALOGUE.index(one.candidate.cause), one.plainness, -one.fit.fall),
     )
     plainest: dict[object, tuple[bool, ...]] = {}
     for one in kept:

@@ -10,17 +10,18 @@ from torch import Tensor
 from driftmatrix.explain.screening import explained
 from driftmatrix.explain.suspects import Slopes
 from driftmatrix.models.change import Change
-from driftmatrix.models.sites import Site
+from driftmatrix.models.sites import Layout, Site
 from driftmatrix.models.tapping import TappedPass
 
 
 @dataclass(frozen=True)
 class LayerScreen:
     slopes: Slopes
+    layout: Layout
     _products: dict[object, tuple[float, float]] = field(default_factory=dict)
 
     def look_ahead(self, changes: Sequence[Change]) -> None:
-        layout = self.slopes.evidence.case.layered
+        layout = self.layout
         for change in (one for one in changes if (one.edit, one.paths) not in self._products):
             layer = layout.layer_of(change.paths[0])
             site, (healthy, exits) = layout.by_name[f"{layout.stack}.{layer}"], self._healthy
@@ -35,7 +36,7 @@ class LayerScreen:
 
     @cached_property
     def _healthy(self) -> tuple[dict[Site, Tensor], dict[int, Any]]:
-        return self._run(0, self.slopes.evidence.case.layered.layers - 1, None, Change())
+        return self._run(0, self.layout.layers - 1, None, Change())
 
     def _run(self, first: int, last: int, entry: Any, change: Change) -> tuple[dict[Site, Tensor], dict[int, Any]]:
         """Each layer's output at the tokens that have a gradient, and all that each layer returned."""
@@ -45,6 +46,6 @@ class LayerScreen:
             if site in self.slopes.exits:
                 outputs[site] = tensor[-len(steps) :].flatten(1).to("cpu", copy=True).float()
 
-        tapped = TappedPass(case.models[0], case.layered, tap, lambda *_: None)
+        tapped = TappedPass(case.models[0], self.layout, tap, lambda *_: None)
         tapped.run((*case.request.ids, *(case.live.tokens or ())[: steps.stop - 1]), 1, first, last, entry, change)
         return outputs, tapped.exits

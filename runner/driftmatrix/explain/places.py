@@ -1,5 +1,6 @@
 """The places in a model that a fault can be blamed on."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,12 +25,17 @@ class Place:
     members: tuple[str, ...] = ()
     """The names of the places that it is made of, if it is made of several."""
 
+    fills_cache: bool = False
+    """It computes attention's K or V, so most of a fault in it reaches a token through the tokens before."""
+
     @property
     def path(self) -> str:
         return self.paths[0]
 
     def edited(self, cause: str, found: Statement, edit: Edit, rounds: bool = False) -> Hypothesis:
-        return Hypothesis(cause, found, Change(edit, self.paths, rounds=rounds), self.name or None)
+        return Hypothesis(
+            cause, found, Change(edit, self.paths, rounds=rounds, far=self.fills_cache), self.name or None
+        )
 
 
 def enclosing(paths: Iterable[str]) -> str:
@@ -45,12 +51,20 @@ def is_inside(path: str, outer: str) -> bool:
 def place_of(case: Case, *paths: str) -> Place:
     layout, part = case.layout, case.models[0].module.get_submodule(paths[0])
     name = layout.in_layer(paths[0], "*") if paths[1:] else paths[0]
-    return Place(name, paths, "attention" if f"{paths[0]}:query" in layout.by_name else kind_of(part))
+    owner, _, own = paths[0].rpartition(".")
+    is_last = f"{paths[0]}:input" in layout.by_name and kind_of(part) == "linear"
+    fills = (
+        f"{owner}:key" in layout.by_name and not is_last and not re.match(r"q(uery)?(_[ab])?(_(proj|\w*norm))?$", own)
+    )
+    return Place(
+        name, paths, "attention" if f"{paths[0]}:query" in layout.by_name else kind_of(part), fills_cache=fills
+    )
 
 
 def joined(places: Sequence[Place]) -> Place:
     names = tuple(place.name for place in places)
-    return Place(enclosing(names), tuple(path for place in places for path in place.paths), places[0].kind, names)
+    paths = tuple(path for place in places for path in place.paths)
+    return Place(enclosing(names), paths, places[0].kind, names, any(place.fills_cache for place in places))
 
 
 def siblings(places: Iterable[Place]) -> list[Place]:

@@ -25,6 +25,8 @@ Phase = Literal["prefill", "decode"] | None
 
 _CHEAP = 2**29
 """A request's tokens times the parameters that each meets. Up to this, a whole pass is as quick as a glance."""
+_CHEAP_ON_A_GPU = 512
+"""Tokens. An accelerator is taken to need about as long for so many as for a few."""
 _VALUES = 120
 """A glance covers as many steps as have this many logprobs, and at least six."""
 _LEAST = 0.25
@@ -64,7 +66,8 @@ class Glance:
     def is_cheap(self) -> bool:
         case = self.evidence.case
         tokens = len(case.request.ids) + self.evidence.count
-        return tokens * case.reference.weights.size.per_token <= _CHEAP and not case.reference.weights.streamed
+        on_a_gpu = case.models[0].device.type != "cpu" and tokens <= _CHEAP_ON_A_GPU
+        return on_a_gpu or tokens * case.reference.weights.size.per_token <= _CHEAP
 
     @cached_property
     def _tail(self) -> Tail:
@@ -124,8 +127,6 @@ def _in_both_phases(change: Change) -> Change:
 
 @dataclass(frozen=True)
 class Candidate:
-    order: int
-    """Its place in the catalogue."""
     cause: Cause
     proposal: Proposal
     phase: Phase = None
@@ -157,14 +158,21 @@ class Screening:
     phases: Sequence[Phase]
     """The phases that a fault may be confined to, the likeliest first. None stands for both."""
 
-    def search(self, causes: Iterable[tuple[int, Cause]], doing: str) -> list[Found]:
-        """The confirmed hypotheses of these causes, each of which comes with its place in the catalogue."""
-        candidates = [one for order, cause in causes for one in self._candidates(order, cause)]
+    def search(self, causes: Iterable[Cause], doing: str) -> list[Found]:
+        """The confirmed hypotheses of these causes. `doing` labels the progress bar."""
+        with self.clues.case.reference.weights.staying_wide():
+            return self._in_each_phase([one for cause in causes for one in self._candidates(cause)], doing)
+
+    def _in_each_phase(self, candidates: list[Candidate], doing: str) -> list[Found]:
         found: list[Found] = []
         for phase in self.phases:
             varied = {self._in_phase(one, phase): one for one in candidates}
             ranked = self._ranked([one for one in varied if one], doing)
-            passes = math.inf if self.is_cheap else _PASSES[phase != self.phases[0]]
+            passes = (
+                math.inf
+                if self.is_cheap and not self.clues.case.reference.weights.streamed
+                else _PASSES[phase != self.phases[0]]
+            )
             found += self._trials([(promise, one, varied[one]) for promise, one in ranked[:_TRIALS]], passes)
             if any(one.fit.fall > PROJECTION.decisive for one in found):
                 break
@@ -172,10 +180,10 @@ class Screening:
                 candidates = [varied[one] for _, one in ranked]
         return found
 
-    def _candidates(self, order: int, cause: Cause) -> Iterator[Candidate]:
+    def _candidates(self, cause: Cause) -> Iterator[Candidate]:
         with noting(self.clues.failures):
             for proposal in cause.hypotheses(self.clues) if cause.effort <= self.clues.effort else ():
-                one = Candidate(order, cause, proposal)
+                one = Candidate(cause, proposal)
                 if (changes := self._changes(one)) and self.evidence.accepts(changes[0]):
                     yield one
                     yield from self._in_kinds_of_layer(one, changes[0])
@@ -184,7 +192,12 @@ class Screening:
 
     def _in_kinds_of_layer(self, one: Candidate, change: Change) -> Iterator[Candidate]:
         case = self.clues.case
-        if self.clues.effort < Effort.POINTED or not change.edit or change.far or change.rounds:
+        if (
+            self.clues.effort < Effort.POINTED
+            or not change.edit
+            or change.rounds
+            or (change.far and one.cause.in_config)
+        ):
             return
         for kind, layers in kinds_of_layer(case).items():
             try:
@@ -261,7 +274,7 @@ class Screening:
                 if fits and one.phase:  # which may fit only because the fault has no effect in the other phase
                     fits += [Found(unconfined, fit) for fit in tried(self.clues, unconfined.proposal)]
                 found += fits
-                if any(_is_settled(fit.fit) for fit in fits):  # only its equals are still of interest
+                if any(is_settled(fit.fit) for fit in fits):  # only its equals are still of interest
                     least = max(least, promise - (1 - promise) / 2 - 0.02)
         return found
 
@@ -274,5 +287,6 @@ class Screening:
         return replace(own, setting=replace(own.setting, starts=tuple(kept)))
 
 
-def _is_settled(fit: Fit) -> bool:
+def is_settled(fit: Fit) -> bool:
+    """Whether no other fault could fit much better."""
     return fit.fall > PROJECTION.decisive or (fit.remainder is not None and fit.remainder.ratio <= IMPROVEMENT)

@@ -17,7 +17,7 @@ from driftmatrix.statement import state
 
 def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
     layout = clues.case.layout
-    norms = [place for place in clues.places if is_norm(clues.part(place)) and place.path in layout.by_name]
+    norms = [place for place in clues.places if is_norm(clues.part(place))]
     norms = [place for place in norms if len(inspect.signature(clues.part(place).forward).parameters) == 1]  # no gate
     inner = [place for place in norms if f"{place.path.rpartition('.')[0]}:key" in layout.by_name]
     outer = [place for place in norms if place not in inner]
@@ -30,7 +30,9 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
         weight = getattr(clues.part(place), "weight", None)
         by_head = weight is not None and weight.numel() > layout.head_dim
         grouped = (
-            partial(_by_head, layout.head_dim) if by_head else partial(_all_heads, layout.by_name[place.path].axis)
+            partial(_by_head, layout.head_dim)
+            if by_head
+            else partial(_all_heads, getattr(layout.by_name.get(place.path), "axis", 1))
         )
         found = state("norm_groups", paths=place.members or [place.name], by_head=by_head)
         yield place.edited("qk_norm", found, with_output(partial(_normed, grouped)))

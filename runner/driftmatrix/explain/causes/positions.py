@@ -36,9 +36,11 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
     yield from (_in_decoding(offset) for offset in dict.fromkeys([2, -2, -prompt, *padded]) if abs(offset) > 1)
     frozen = Change(positions=lambda true: true.clamp(max=prompt), decoder_only=True)
     yield Hypothesis("positions", state("positions.frozen", position=prompt), frozen)
+    tables = [place.name for place in clues.modules("embedding") if place.path != clues.case.layout.embedding]
     for offset in () if rope_of(clues.model) else (1, 2, -1, -2):
         found = state("positions", tokens=[0], positions=[offset], offset=offset)
-        yield Hypothesis("positions", found, Change(positions=partial(torch.add, other=offset), far=True))
+        moved = Change(positions=partial(torch.add, other=offset), far=True)
+        yield Hypothesis("positions", found, moved, next(iter(tables), None))
 
     def restarting(width: int, true: Tensor) -> Tensor:
         return torch.where(true < prompt, true % width, true)

@@ -17,7 +17,7 @@ from driftmatrix.judge.ratio import rms
 from driftmatrix.judge.slots import Slots, slot_errors
 from driftmatrix.kv.cache import KV, joined, mapped, span, states_of
 from driftmatrix.kv.shape import Shape
-from driftmatrix.models.change import CacheChange, Change, Changed
+from driftmatrix.models.change import CacheChange, Change, Changed, UnrunnableError
 from driftmatrix.models.model import Model
 from driftmatrix.reference.scoring import cache_of
 from driftmatrix.statement import Statement, state
@@ -181,6 +181,8 @@ class Span:
     def _computed(self, side: Side, change: Change, layers: int | None = None) -> KV:
         ids = (*change.pads, *(change.ids or self.ids))
         kv = cache_of(Changed(side.model, change), ids, side.earlier, layers, scratch=self.scratch)
+        if change.edit and any(len(own[0]) != len(side.kv[layer][0]) for layer, own in enumerate(kv)):
+            raise UnrunnableError  # live has the model's own layers and heads
         kv, stored = span(kv, len(change.pads), None), change.cache
         return mapped(kv, lambda layer, index, own: stored(kv, layer, index) if len(own) else own) if stored else kv
 

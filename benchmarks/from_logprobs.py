@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from driftmatrix.explain import screening
+from driftmatrix.explain import glance
 from tests.cells import SMOLLM2, audit, load, requests_of
 from tests.ports import misread, one_layer, reported, spoil
 from tests.ports.port import save, write_log
@@ -117,7 +117,7 @@ def main():
     given = parser.parse_args()
     first, step = map(int, given.part.split("/"))
     if given.glance:
-        screening._CHEAP = 0
+        glance._CHEAP = 0
 
     def chosen(items, name=lambda fault: fault.name):
         return [item for item in items if not given.only or name(item) in given.only][first::step]

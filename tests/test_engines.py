@@ -55,7 +55,11 @@ def test_a_fault_in_an_engine_that_sums_in_another_order_is_placed_where_it_is()
     ("fault", "cause", "words"),
     [
         ("layer.self_attn.rope = nn.RoPE(64, base=10000)", "rope_theta", "has base 10,000,"),
-        ("layer.input_layernorm.eps = layer.post_attention_layernorm.eps = 1e-3", "norm_epsilon", "epsilon 0.001,"),
+        (
+            "layer.input_layernorm.eps = layer.post_attention_layernorm.eps = 1e-3",
+            "norm_epsilon",
+            "rms_norm_eps: it uses 0.001,",
+        ),
     ],
     ids=["base", "epsilon"],
 )

@@ -114,4 +114,7 @@ def test_a_window_one_key_too_wide_in_the_prefill_alone_is_named(tiny, tmp_path)
 
     model = tiny("mistral")
     record = audit(model, **log_of(model, tmp_path, sees=sees, dtype=torch.float32))
-    assert (record["cause"], "has 13 tokens in the prefill" in record["finding"]) == ("mask", True), record["finding"]
+    assert (record["cause"], "it uses 13, where config.json has 12, in the prefill only" in record["finding"]) == (
+        "mask",
+        True,
+    ), record["finding"]

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
+from driftmatrix.models.change import Changed
 from driftmatrix.models.parts import CheckpointParts
 from tests.cells import SMOLLM2, audit, cli, live_rows, load, requests_of, session
 from tests.ports.port import write_log
@@ -49,16 +50,18 @@ def test_one_layers_attention_scale_is_found_under_the_bounds_in_a_real_model(tm
     assert (record["verdict"], record["operator"]) == ("drift", "model.layers.16.self_attn"), record["finding"]
 
 
-def test_a_streamed_model_is_read_a_few_times_for_all_hypotheses(tiny, tmp_path, monkeypatch):
+def test_a_streamed_model_is_read_once_for_many_hypotheses(tiny, tmp_path, monkeypatch):
     with torch.no_grad():
         for layer in (live := load(tiny(), torch.bfloat16)).model.layers:
             layer.post_attention_layernorm.weight += 1
     log, reads, read = write_log(live, tmp_path / "log.jsonl"), Counter(), CheckpointParts.read
     monkeypatch.setattr(CheckpointParts, "read", lambda self, part: reads.update([part]) or read(self, part))
+    passes, forward = [], Changed.forward
+    monkeypatch.setattr(Changed, "forward", lambda *given, **named: passes.append(1) or forward(*given, **named))
     session.cache_clear()
     record = audit(tiny(), file=log, recorded=True, reference_stream=True)
     assert record["operator"] == "model.layers.*.post_attention_layernorm", record["finding"]
-    assert reads[1] < 50  # for about 150 hypotheses
+    assert 3 * reads[1] < 2 * len(passes)
 
 
 def staged(model, probes="auto", **options):

@@ -110,7 +110,7 @@ def test_a_healthy_log_costs_a_few_passes_over_one_request(tiny, tmp_path, monke
         (
             {"config": {"hidden_act": "relu"}},
             "activation",
-            "in model.layers.*.mlp.act_fn, that is in every layer, it applies ReLU",
+            "in model.layers.*.mlp.act_fn, it applies ReLU",
         ),
         ({"config": {"hidden_act": "gelu"}, "dtype": torch.float32}, "activation", "it applies GELU"),
         (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.from_logprobs import on_tiny_models
-from driftmatrix.explain import screening
+from driftmatrix.explain import glance
 from tests.cells import audit, load, session
 from tests.explain.test_projection import cause_in, log_of
 from tests.ports import misread, reported
@@ -42,7 +42,7 @@ def test_the_finding_names_the_key_or_the_path_with_both_values(name, words):
 
 
 def test_a_glance_at_a_few_tokens_finds_it_as_on_a_large_model(monkeypatch):
-    monkeypatch.setattr(screening, "_CHEAP", 0)
+    monkeypatch.setattr(glance, "_CHEAP", 0)
     assert [outcome(name)[0] for name in ("qkv_biases_not_loaded", "relu_not_squared")] == ["named"] * 2
 
 

@@ -161,4 +161,6 @@ def test_a_wrong_rope_base_is_named_from_logits_in_a_model_with_multimodal_rope(
     module = load_any(model := any_model("qwen3_5_text"), torch.float32)
     module.model.rotary_emb.inv_freq **= 0.75
     record = audited(model, tmp_path, run(module), lambda _: False, precision="fp32")
-    assert (record["cause"], "base 1,000," in record["finding"]) == ("rope_theta", True), record["finding"]
+    assert (record["cause"], "rope_theta: it uses 1,000," in record["finding"]) == ("rope_theta", True), record[
+        "finding"
+    ]

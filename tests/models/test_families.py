@@ -103,7 +103,7 @@ def test_a_wrong_rope_base_is_named_whatever_the_layout_of_the_models_table(any_
     table.inv_freq *= 10 ** (torch.arange(len(table.inv_freq)) / len(table.inv_freq))
     record = audit(model, precision="fp32", **save_trace(tmp_path / "trace", generated(module)))
     found = record["requests"][0]["cause"]
-    assert (found["name"], found["parameters"].get("base")) == (
+    assert (found["name"], found["parameters"].get("value") or found["parameters"].get("base")) == (
         "rope_theta",
         module.config.rope_parameters["rope_theta"] / 10,
     )

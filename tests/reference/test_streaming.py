@@ -185,11 +185,11 @@ def test_passes_in_step_share_one_copy_of_a_weight_on_a_grid(tiny, tmp_path, mon
 
 def test_a_huge_matrix_of_the_oracle_is_widened_in_parts(tiny, monkeypatch):
     oracle, ids = session(tiny()).weights.oracle(torch.float32, "cpu"), list(range(5, 20))
-    whole, sizes, widened = run_pass(oracle, ids)[0], [], linear._widened
+    whole, sizes, widened = run_pass(oracle, ids)[0], [], linear._of_oracle
     monkeypatch.setattr(linear, "_HUGE", 0)
     monkeypatch.setattr(linear, "_PART", 1)
     monkeypatch.setattr(
-        linear, "_widened", lambda x, weight, bias: sizes.append(len(weight)) or widened(x, weight, bias)
+        linear, "_of_oracle", lambda x, weight, bias: sizes.append(len(weight)) or widened(x, weight, bias)
     )
     torch.testing.assert_close(run_pass(oracle, ids)[0], whole)
     assert max(sizes) == 16

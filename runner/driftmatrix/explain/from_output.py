@@ -13,11 +13,12 @@ from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.diagnosis import Diagnosis, named
 from driftmatrix.explain.evidence.cache import wrong_span
 from driftmatrix.explain.evidence.output import Projection
+from driftmatrix.explain.glance import Glance
 from driftmatrix.explain.hypothesis import Fit, equally_best, resembles
 from driftmatrix.explain.in_one_layer import LayerScreen
 from driftmatrix.explain.phase import first_token
 from driftmatrix.explain.places import enclosing, is_inside, place_of, sublayers
-from driftmatrix.explain.screening import Found, Glance, Phase, Screening, is_settled
+from driftmatrix.explain.screening import Found, Phase, Screening, is_settled
 from driftmatrix.explain.suspects import Pointing, pointing_of, slopes_of
 from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, POINTING, PROJECTION
 from driftmatrix.judge.fineness import head_grid
@@ -80,7 +81,7 @@ class _Search:
 
     @cached_property
     def _glance(self) -> Glance:
-        return Glance(self.evidence)
+        return Glance(self.evidence, self.evidence.share > _GROSS, self._phases[0] == "decode")
 
     @cached_property
     def _seen(self) -> list[Projection]:

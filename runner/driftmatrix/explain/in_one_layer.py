@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from driftmatrix.explain.screening import explained
+from driftmatrix.explain.glance import explained
 from driftmatrix.explain.suspects import Slopes
 from driftmatrix.models.change import Change
 from driftmatrix.models.sites import Layout, Site

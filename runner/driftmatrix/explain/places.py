@@ -64,7 +64,8 @@ def place_of(case: Case, *paths: str) -> Place:
 def joined(places: Sequence[Place]) -> Place:
     names = tuple(place.name for place in places)
     paths = tuple(path for place in places for path in place.paths)
-    return Place(enclosing(names), paths, places[0].kind, names, any(place.fills_cache for place in places))
+    fills = any(place.fills_cache or place.kind == "norm" for place in places)
+    return Place(enclosing(names), paths, places[0].kind, names, fills)
 
 
 def siblings(places: Iterable[Place]) -> list[Place]:

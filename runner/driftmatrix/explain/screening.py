@@ -2,17 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
-
-from torch import Tensor
 
 from driftmatrix.explain.causes import Cause, noting, tried
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.output import Projection
-from driftmatrix.explain.evidence.passes import for_each_change
-from driftmatrix.explain.evidence.tail import Tail
 from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal
 from driftmatrix.explain.places import kinds_of_layer
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
@@ -23,17 +18,13 @@ from driftmatrix.statement import state
 
 Phase = Literal["prefill", "decode"] | None
 
-_CHEAP = 2**29
-"""A request's tokens times the parameters that each meets. Up to this, a whole pass is as quick as a glance."""
-_CHEAP_ON_A_GPU = 512
-"""Tokens. An accelerator is taken to need about as long for so many as for a few."""
-_VALUES = 120
-"""A glance covers as many steps as have this many logprobs, and at least six."""
 _LEAST = 0.25
 """A hypothesis gets a pass if it promises to explain this share of the squared error. It must then explain 0.56."""
+_EQUAL = 0.75
+"""Once a hypothesis is confirmed, others may be its equals if they promised this share of what it did."""
 _TRIALS = 24
 """The most hypotheses that are tried in one phase."""
-_PASSES = (8, 3)
+_PASSES = (14, 4)
 """Unless passes are cheap, no further hypothesis is begun after so many: in the likeliest phase, and in any other."""
 
 
@@ -43,86 +34,6 @@ class Screen(Protocol):
 
     def promise(self, change: Change, any_size: bool) -> float:
         """The share of live's squared error that the change seems to explain; with `any_size`, any multiple of it."""
-
-
-def explained(overlap: float, size: float, any_size: bool) -> float:
-    """`overlap` is the product of error and effect, and `size` the effect's square, both over the error's square.
-
-    A cheap look sees only a part of an effect, so the effect may be stretched.
-    """
-    stretch = overlap / size if size > 0 else 0.0
-    stretch = stretch if any_size else min(max(stretch, 0.7), 3)
-    return share if math.isfinite(share := stretch * (2 * overlap - stretch * size)) else 0.0
-
-
-@dataclass(frozen=True)
-class Glance:
-    """Looks at a few steps of the output, from where the error starts."""
-
-    evidence: Projection
-    _residuals: dict[object, Tensor | None] = field(default_factory=dict)
-
-    @cached_property
-    def is_cheap(self) -> bool:
-        case = self.evidence.case
-        tokens = len(case.request.ids) + self.evidence.count
-        on_a_gpu = case.models[0].device.type != "cpu" and tokens <= _CHEAP_ON_A_GPU
-        return on_a_gpu or tokens * case.reference.weights.size.per_token <= _CHEAP
-
-    @cached_property
-    def _tail(self) -> Tail:
-        case, at, measured = self.evidence.case, self.evidence.steps, self.evidence.case.judgement.steps
-        assert measured
-        first = measured.index[int(measured.over.int().argmax())] if measured.over.any() else 0
-        end, count = int(at[-1]) + 1, max(6, math.ceil(_VALUES * len(at.unique()) / len(at)))
-        start = int(end > 1) if case.reference.shape.states else max(0, min(first - 1, end - count))
-        return Tail.of(case, range(start, min(end, max(start, first) + count)))
-
-    def _is_whole(self, change: Change) -> bool:
-        return self.is_cheap or change.far or not change.computes or self.evidence.case.recomputes
-
-    def look_ahead(self, changes: Sequence[Change]) -> None:
-        def compute(change: Change, model: object) -> Tensor:
-            return self.evidence.weighed(self._tail.logits(change, model), self._tail.steps.start)  # type: ignore[arg-type]
-
-        whole = [_in_both_phases(one) for one in changes if self._is_whole(one)]
-        new = {_effect(one): one for one in changes if not self._is_whole(one) and _effect(one) not in self._residuals}
-        self.evidence.look_ahead(whole)
-        self._residuals.update(zip(new, for_each_change(self.evidence.case, list(new.values()), compute), strict=True))
-
-    def _compared(self, change: Change) -> tuple[Tensor, Tensor] | None:
-        """Live's error without the change and with it. A fault of the prefill shows best in the first token."""
-        self.look_ahead([change])
-        error, at = self.evidence.error, self.evidence.steps
-        if self._is_whole(change):
-            residual = self.evidence.residual(_in_both_phases(change))
-        elif (seen := self._residuals[_effect(change)]) is None:
-            return None
-        else:
-            within = (at >= self._tail.steps.start) & (at < self._tail.steps.stop)
-            error, residual, at = error[within], seen, at[within]
-        kept = at == 0 if change.prefill_only else at >= int(change.decoder_only)
-        return (error[kept], residual[kept]) if kept.any() else None
-
-    def promise(self, change: Change, any_size: bool) -> float:
-        if not (pair := self._compared(change)):
-            return 0.0
-        error, effect = pair[0], pair[0] - pair[1]
-        whole = float((error @ error).clamp(min=1e-300))
-        return explained(float(error @ effect) / whole, float(effect @ effect) / whole, any_size)
-
-    def left_by(self, change: Change) -> float:
-        pair = self._compared(change)
-        return float(pair[1].norm() / pair[0].norm()) if pair else 1.0
-
-
-def _effect(change: Change) -> object:
-    """Changes that differ only in their phase do the same to a few steps."""
-    return change.edit, change.paths, change.positions, change.visible, change.stored
-
-
-def _in_both_phases(change: Change) -> Change:
-    return replace(change, prefill_only=False)
 
 
 @dataclass(frozen=True)
@@ -258,7 +169,8 @@ class Screening:
             with noting(self.clues.failures):
                 any_size = isinstance(one.proposal, Family)
                 ranked += [(max(self.screen.promise(change, any_size) for change in self._changes(one)), one)]
-        return sorted((pair for pair in ranked if pair[0] >= _LEAST), key=lambda pair: -pair[0])
+        least = _LEAST / 3 if self.clues.effort >= Effort.GROSS else _LEAST  # where a glance is least reliable
+        return sorted((pair for pair in ranked if pair[0] >= least), key=lambda pair: -pair[0])
 
     def _trials(self, ranked: list[tuple[float, Candidate, Candidate]], passes: float) -> list[Found]:
         """Each item has a promise, a candidate, and the same candidate in both phases."""
@@ -275,7 +187,7 @@ class Screening:
                     fits += [Found(unconfined, fit) for fit in tried(self.clues, unconfined.proposal)]
                 found += fits
                 if any(is_settled(fit.fit) for fit in fits):  # only its equals are still of interest
-                    least = max(least, promise - (1 - promise) / 2 - 0.02)
+                    least = max(least, _EQUAL * promise)
         return found
 
     def _from_best_start(self, one: Candidate) -> Proposal:

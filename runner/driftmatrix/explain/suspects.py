@@ -155,8 +155,15 @@ class Pointing:
 
     @cached_property
     def strength(self) -> float:
-        """How steadily, from token to token, the error leans one way along any gain, in standard errors."""
+        """How steadily, from token to token, the error leans one way along any gain, in standard errors.
+
+        A token that comes again is rounded alike, so all of its steps count as one.
+        """
+        cases = ((one.evidence.case, one.steps) for one in self.slopes)
+        fed = [(case.request.ids[-1], *(case.live.tokens or ()))[step] for case, steps in cases for step in steps]
+        distinct, token = torch.tensor(fed).unique(return_inverse=True)
         products = torch.cat([gains[0] for gains in self._gains.values()], dim=-1)
+        products = products.new_zeros(len(distinct), products.shape[1]).index_add(0, token, products)
         return float((products.sum(0) / products.norm(dim=0).clamp(min=1e-30)).abs().max())
 
     @cached_property
@@ -189,8 +196,8 @@ class Pointing:
             for row, step in enumerate(one.steps if influence is not None else ()):
                 if influence is not None and (size := one.evidence.sizes.get(step)):
                     pairs.append((size, float(influence[row]) / one.evidence.weight(step)))
-        logs = torch.tensor(pairs).clamp(min=1e-30).log().T
-        return float(logs.corrcoef()[0, 1].nan_to_num(0)) if len(pairs) > 2 else 0.0
+        logs = torch.tensor(pairs).clamp(min=1e-30).log()
+        return float(logs.T.corrcoef()[0, 1].nan_to_num(0)) if len(pairs) > 2 else 0.0
 
 
 def pointing_of(evidence: Iterable[Projection], steps: int) -> Pointing | None:

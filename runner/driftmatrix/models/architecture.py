@@ -1,6 +1,7 @@
 """Which of transformers' classes generates a checkpoint's text."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -53,7 +54,7 @@ def without_weights() -> Iterator[None]:
 
 
 def built_without_weights(kind: Any, config: Any) -> Any:
-    with without_weights(), torch.random.fork_rng([]):
+    with without_weights(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         return kind(copy.deepcopy(config))
 
 

@@ -28,6 +28,7 @@ def hypotheses(clues: Clues) -> Iterator[Proposal]:
     if not span:
         if rope:
             yield Family(partial(_scaled, rope), Setting(1.0, (1.02, 2, 4, 8), power=-1, least_change=_SAME))
+            yield from _rebased(rope)
         yield from _at_the_switch(clues)
     elif rope and len(span.ids) > 1:
         for (kind, table, fitted), gain in product(_tables(span, rope), dict.fromkeys([rope.gain, 1.0])):
@@ -43,6 +44,20 @@ def _scaled(rope: Rope, factor: float) -> Hypothesis:
     """A scaling that the model's config has no key for. `settings.py` has the model's own base and scaling."""
     found = state("rope_theta.scaling", scaling=factor, no_gain=False)
     return turning(rope, "rope_theta", found, _angles(rope.frequencies.double() / factor))
+
+
+def _rebased(rope: Rope) -> Iterator[Family]:
+    """Another base under the model's own scaling. In the config, another base would move that scaling too."""
+    own = rope.frequencies.double()
+    exponents = torch.arange(len(own)).double() / len(own)
+
+    def member(base: float) -> Hypothesis:
+        found = state("rope_theta.base", base=base, model_base=rope.base, unscaled=False, no_gain=False)
+        return turning(rope, "rope_theta", found, _angles(own * (rope.base / base) ** exponents))
+
+    if not torch.allclose(rope.base**-exponents, own, rtol=1e-4, atol=0):
+        starts = tuple(rope.base * factor for factor in (0.8, 0.1, 0.01, 0.3, 2, 10))
+        yield Family(member, Setting(rope.base, starts, power=-0.1, least_change=0.01))
 
 
 def _at_the_switch(clues: Clues) -> Iterator[Hypothesis]:

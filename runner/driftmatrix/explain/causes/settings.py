@@ -157,7 +157,7 @@ def _others(one: _Value) -> Iterator[tuple[Any, str]]:
         yield _NO_LIMIT, "ignored"
         yield from [] if one.is_amount else [(own + 1, "misread"), (own - 1, "misread")]
     elif one.is_amount and (one.cause == "norm_epsilon" or one.name == "rope_theta"):
-        yield own * 10, "misread"
+        yield from ((own * 10, "misread"), (own / 10, "misread"))
     elif one.is_amount:
         yield from ((1.0, "ignored"), (own * own, "twice"), (1 / own, "inverse"))
     elif isinstance(own, int):
@@ -204,7 +204,9 @@ def _family(one: _Value) -> Family:
     if one.cause == "norm_epsilon":
         setting = Setting(own, (own * 10, own * 1e3, 1.0), least_change=0.05)
     elif one.name == "rope_theta":
-        setting = Setting(own, (own * 0.8, own * 0.3, own * 0.01), power=-0.1, least_change=0.01)
+        setting = Setting(
+            own, (own * 0.8, own * 0.1, own * 0.01, own * 0.3, own * 2, own * 10), power=-0.1, least_change=0.01
+        )
     else:
         setting = Setting(own, (own * 0.8, own * 2, own / 4), least_change=1e-3)
     return Family(one.given, setting)

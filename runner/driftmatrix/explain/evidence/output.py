@@ -146,15 +146,15 @@ class Output:
         """The step of each value in `error`."""
         return torch.cat([torch.full_like(ids, step) for step, ids, _ in self._listed])
 
-    def _errors(self, logits: Tensor, first: int = 0) -> dict[int, Tensor]:
+    def _errors(self, logits: Tensor, first: int = 0, centred: bool = True) -> dict[int, Tensor]:
         """By step, for `logits` that begin at the step `first`."""
         listed = [one for one in self._listed if first <= one[0] < first + len(logits)]
         errors = {step: values - logits[step - first].double().log_softmax(-1)[ids] for step, ids, values in listed}
-        return {step: error - error.mean() if len(error) > 2 else error for step, error in errors.items()}
+        return {step: error - error.mean() if centred and len(error) > 2 else error for step, error in errors.items()}
 
-    def weighed(self, logits: Tensor, first: int = 0) -> Tensor:
-        """Live's error against these logits, at their steps."""
-        errors = (error * self.weight(step) for step, error in self._errors(logits, first).items())
+    def weighed(self, logits: Tensor, first: int = 0, centred: bool = True) -> Tensor:
+        """Live's error against these logits, at their steps. Unless `centred`, it has each step's common offset."""
+        errors = (error * self.weight(step) for step, error in self._errors(logits, first, centred).items())
         return torch.cat([*errors]).nan_to_num(FAR, FAR, -FAR)
 
     def weight(self, step: int) -> float:
@@ -231,19 +231,30 @@ class Projection(Output):
         assert self.case.judgement.steps
         return float(self.case.judgement.steps.error.median() / torch.stack(list(spreads)).median())
 
+    def healthy_error(self, steps: range, centred: bool) -> Tensor:
+        if (steps, centred) not in self._parts:
+            self._parts[steps, centred] = self.weighed(self._healthy[steps.start : steps.stop], steps.start, centred)
+        return self._parts[steps, centred]
+
+    @cached_property
+    def _parts(self) -> dict[tuple[range, bool], Tensor]:
+        return {}
+
+    @cached_property
+    def _flatness(self) -> dict[int, Tensor]:
+        """At each step with enough values, the unit vector along the mean of live's logprobs and the oracle's."""
+        own = self._errors(self._healthy)
+        between = {step: values - values.mean() - own[step] / 2 for step, _, values in self._listed if len(values) > 3}
+        return {step: torch.nn.functional.normalize(one, dim=0) for step, one in between.items()}
+
     def apart_from_flatness(self, error: Tensor, steps: range) -> Tensor:
         """`error`, which covers these steps, without its share along the logprobs themselves at each of them.
 
         Any damage makes live surer of other tokens than the oracle, so that share says nothing of where the damage is.
         """
-        listed, own = [one for one in self._listed if one[0] in steps], self._errors(self._healthy)
-        parts = []
-        for (step, _, values), part in zip(listed, error.split([len(ids) for _, ids, _ in listed]), strict=True):
-            between = values - values.mean() - own[step] / 2
-            parts.append(
-                part - between * (part @ between) / (between @ between).clamp(min=1e-30) if len(part) > 3 else part
-            )
-        return torch.cat(parts)
+        sizes = {step: len(ids) for step, ids, _ in self._listed if step in steps}
+        parts = zip(map(self._flatness.get, sizes), error.split([*sizes.values()]), strict=True)
+        return torch.cat([part if unit is None else part - part.mean() - unit * (part @ unit) for unit, part in parts])
 
     def spares_the_prefill(self, change: Change) -> bool:
         """Whether the same fault in the prefill too fits clearly worse, or is no change to the prefill at all."""

@@ -14,7 +14,7 @@ from driftmatrix.explain.operators.readings import Readings
 from driftmatrix.explain.places import place_of
 from driftmatrix.judge.bounds import IMPROVEMENT
 from driftmatrix.judge.errors import HUGE
-from driftmatrix.models.change import Change
+from driftmatrix.models.change import Change, UnrunnableError
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Convicted:
         bench, site = self.readings.bench, self.conviction.site
         reading = self.readings.by_site[site]
         truth = bench.run(bench.oracle, self._first(change), site.layer, bench.placed, change)
+        if site not in truth.values:
+            raise UnrunnableError  # live ran the module that this change leaves out
         error = bench.errors(site, bench.views()[site], truth, truth)[1] / reading.floor[:, None]
         return error[self._in_phase(reading.rows)].flatten().nan_to_num(HUGE, HUGE, -HUGE)
 

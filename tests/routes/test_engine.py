@@ -83,7 +83,7 @@ RESTARTING = """
         (DECODE_OFF_BY_ONE + editing('del a["kv"]'), "decode", "positions"),
         (
             editing('del a["kv"]; x = a["logits"]; x[x < x.max(-1, keepdims=True) - 0.3] -= 0.5'),
-            "unexplained",
+            "producer",
             "unexplained",
         ),
         (RESTARTING, "producer", "positions"),

@@ -104,15 +104,15 @@ class _Search:
             return pointing_of(chain([self.evidence], alike), _STEPS)
         return None
 
-    def _points(self) -> bool:
-        return self._pointing is not None and self._pointing.strength > POINTING.clear
+    def _points(self, cautious: bool) -> bool:
+        return self._pointing is not None and self._pointing.strength(cautious) > POINTING.clear
 
     def _effort(self) -> Effort:
         case = self.evidence.case
         if case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios):
             return Effort.GROSS if self.evidence.share > _GROSS else Effort.DRIFT
         stands_out = _ratio(case) > PROJECTION.fall
-        if (stands_out and self._glance.is_cheap) or ((stands_out or self._leans()) and self._points()):
+        if (stands_out and self._glance.is_cheap) or ((stands_out or self._leans()) and self._points(cautious=True)):
             return Effort.POINTED
         return Effort.FINE if stands_out or _may_be_finer(case) else Effort.SLIGHT
 
@@ -120,7 +120,7 @@ class _Search:
         """The cheap screen of a cell that passes: one backward pass, over one request's output."""
         with noting(self.failures), suppress(NoLayoutError):
             slopes = slopes_of(self.evidence, random=0) if self.blames_modules else None
-            return bool(slopes and slopes.gains) and Pointing([slopes]).strength > POINTING.leans  # type: ignore[list-item]
+            return bool(slopes and slopes.gains) and Pointing([slopes]).strength(cautious=True) > POINTING.leans  # type: ignore[list-item]
         return False
 
     @cached_property
@@ -132,7 +132,9 @@ class _Search:
         return by_first_token.get(first_token(case), [None, "decode", "prefill"])
 
     def _in_suspects(self, clues: Clues) -> list[Found]:
-        if not (clues.places and clues.effort >= Effort.POINTED and self._pointing and self._points()):
+        if not (clues.places and clues.effort >= Effort.POINTED and self._pointing):
+            return []
+        if not (self._glance.is_cheap or self._points(cautious=False)):
             return []
         case, layout = clues.case, clues.case.layout
         owners = [owner for owner in self._pointing.single if is_inside(owner, layout.stack)][:_TRIED]
@@ -147,9 +149,13 @@ class _Search:
         return []
 
     def _suspects(self, effort: Effort) -> tuple[str, ...]:
-        if not (self.blames_modules and effort >= Effort.POINTED and self._pointing and self._points()):
+        if not (self.blames_modules and effort >= Effort.POINTED and self._pointing):
             return ()
-        is_sure = effort >= Effort.DRIFT or self._pointing.strength > POINTING.in_a_pass
+        is_sure = (
+            self._points(cautious=False)
+            if effort >= Effort.DRIFT
+            else self._pointing.strength(True) > POINTING.in_a_pass
+        )
         return tuple(self._pointing.ranked[:_LISTED]) if is_sure else ()
 
     def _is_clear(self, found: Found) -> bool:

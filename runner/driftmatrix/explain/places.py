@@ -34,7 +34,7 @@ class Place:
 
     def edited(self, cause: str, found: Statement, edit: Edit, rounds: bool = False) -> Hypothesis:
         return Hypothesis(
-            cause, found, Change(edit, self.paths, rounds=rounds, far=self.fills_cache), self.name or None
+            cause, found, Change(edit, self.paths, rounds=rounds, fills_cache=self.fills_cache), self.name or None
         )
 
 
@@ -64,7 +64,7 @@ def place_of(case: Case, *paths: str) -> Place:
 def joined(places: Sequence[Place]) -> Place:
     names = tuple(place.name for place in places)
     paths = tuple(path for place in places for path in place.paths)
-    fills = any(place.fills_cache or place.kind == "norm" for place in places)
+    fills = any(place.fills_cache for place in places)
     return Place(enclosing(names), paths, places[0].kind, names, fills)
 
 

@@ -153,15 +153,14 @@ class Pointing:
             own[owner] += [torch.stack(layers).sum(0)] * (len(layers) > 1)
         return {owner: torch.cat(gains, dim=-1) for owner, gains in own.items() if gains}
 
-    @cached_property
-    def strength(self) -> float:
+    def strength(self, cautious: bool) -> float:
         """How steadily, from token to token, the error leans one way along any gain, in standard errors.
 
-        A token that comes again is rounded alike, so all of its steps count as one.
+        A token that comes again is rounded alike. If that may be all the error, `cautious` counts its steps as one.
         """
         cases = ((one.evidence.case, one.steps) for one in self.slopes)
         fed = [(case.request.ids[-1], *(case.live.tokens or ()))[step] for case, steps in cases for step in steps]
-        distinct, token = torch.tensor(fed).unique(return_inverse=True)
+        distinct, token = torch.tensor(fed if cautious else range(len(fed))).unique(return_inverse=True)
         products = torch.cat([gains[0] for gains in self._gains.values()], dim=-1)
         products = products.new_zeros(len(distinct), products.shape[1]).index_add(0, token, products)
         return float((products.sum(0) / products.norm(dim=0).clamp(min=1e-30)).abs().max())

@@ -28,8 +28,6 @@ _STEPS = 32
 _LEADING = 20
 """Where live shows all logits, a residual has this many of the oracle's best tokens at each step."""
 _ANY_FALL = 1e-9
-_WIDEST = 15
-"""What is left of an error may be at most this many times the healthy floor."""
 FAR = 1e6
 """Each value of the residual of a change that the model cannot compute with."""
 
@@ -193,12 +191,7 @@ class Projection(Output):
     """
 
     def least_fall(self, change: Change) -> float:
-        """A fault can widen the floor, but not so far that a small part of a huge error would be enough."""
-        assert self.case.judgement.steps
-        least = min(self.case.judgement.steps.ratios()[0].ratio / _WIDEST, 2 * PROJECTION.decisive)
-        return (
-            _ANY_FALL if self._resembles(change) else PROJECTION.fall if change.rounds else max(PROJECTION.fall, least)
-        )
+        return _ANY_FALL if self._resembles(change) else PROJECTION.fall
 
     def remainder(self, change: Change) -> Remainder | None:
         """Where live cannot meet a grid exactly, what is left is held against the grid's own error."""
@@ -242,10 +235,10 @@ class Projection(Output):
 
     @cached_property
     def _flatness(self) -> dict[int, Tensor]:
-        """At each step with enough values, the unit vector along the mean of live's logprobs and the oracle's."""
+        """At each step with enough values, the unit vector along the oracle's logprobs."""
         own = self._errors(self._healthy)
-        between = {step: values - values.mean() - own[step] / 2 for step, _, values in self._listed if len(values) > 3}
-        return {step: torch.nn.functional.normalize(one, dim=0) for step, one in between.items()}
+        oracle = {step: values - values.mean() - own[step] for step, _, values in self._listed if len(values) > 3}
+        return {step: torch.nn.functional.normalize(one, dim=0) for step, one in oracle.items()}
 
     def apart_from_flatness(self, error: Tensor, steps: range) -> Tensor:
         """`error`, which covers these steps, without its share along the logprobs themselves at each of them.

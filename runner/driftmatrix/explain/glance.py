@@ -18,6 +18,8 @@ _CHEAP = 2**29
 """A request's tokens times the parameters that each meets. Up to this, a whole pass is as quick as a glance."""
 _CHEAP_ON_A_GPU = 512
 """Tokens. An accelerator is taken to need about as long for so many as for a few."""
+_MOST = 0.95
+"""Flatter logprobs alone explained at most 0.94 of a gross error on SmolLM2."""
 _VALUES = 120
 """A glance covers as many steps as have this many logprobs, and at least six."""
 
@@ -72,8 +74,8 @@ class Glance:
 
     def _is_whole(self, change: Change) -> bool:
         """Positions and masks mean something else in an excerpt."""
-        needs_all = change.far or not change.computes or (self._is_excerpt and (change.positions or change.visible))
-        return self.is_cheap or bool(needs_all) or self.evidence.case.recomputes
+        needs_all = (change.positions or change.visible) if self._is_excerpt else change.fills_cache
+        return self.is_cheap or change.far or not change.computes or bool(needs_all) or self.evidence.case.recomputes
 
     def look_ahead(self, changes: Sequence[Change]) -> None:
         def compute(change: Change, model: Model) -> Tensor:
@@ -99,20 +101,26 @@ class Glance:
         if seen is None or not kept.any():
             return 0.0
         error = evidence.healthy_error(steps, is_whole or not self._is_excerpt)
-        if not self.is_gross or self.spares_the_prefill:
-            error, effect = error[kept], (error - seen)[kept]
-            whole = float((error @ error).clamp(min=1e-300))
-            return explained(float(error @ effect) / whole, float(effect @ effect) / whole, any_size)
+        plain = _explained(error[kept], (error - seen)[kept], any_size)
+        if not self.is_gross or self.is_cheap:
+            return plain
         # Nearly any damage explains most of so large an error, by flattening the logprobs. The rest tells them apart.
         before = error if is_whole or not self._is_excerpt else self._errors[Change()]
         assert before is not None
         rest = [evidence.apart_from_flatness(one, steps)[kept] for one in (error, before - seen)]
-        cosines = [_cosine(*rest), _cosine(error[kept], (error - seen)[kept])]
-        return (abs(sum(cosines)) if any_size else sum(cosines)) / 2
+        if is_whole or not self._is_excerpt:
+            return plain if plain > _MOST else _explained(rest[0], rest[1], any_size)
+        cosines = _cosine(*rest) + _cosine(error[kept], (error - seen)[kept])
+        return (abs(cosines) if any_size else cosines) / 2
 
     def left_by(self, change: Change) -> float:
         """About the share of live's error that the change would leave."""
         return max(0.0, 1 - self.promise(change, False)) ** 0.5  # type: ignore[no-any-return]
+
+
+def _explained(error: Tensor, effect: Tensor, any_size: bool) -> float:
+    whole = float((error @ error).clamp(min=1e-300))
+    return explained(float(error @ effect) / whole, float(effect @ effect) / whole, any_size)
 
 
 def _in_both_phases(change: Change) -> Change:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Literal, Protocol
 
 from driftmatrix.explain.causes import Cause, noting, tried
@@ -22,10 +23,9 @@ _LEAST = 0.25
 """A hypothesis gets a pass if it promises to explain this share of the squared error. It must then explain 0.56."""
 _EQUAL = 0.75
 """Once a hypothesis is confirmed, others may be its equals if they promised this share of what it did."""
-_TRIALS = 24
-"""The most hypotheses that are tried in one phase."""
-_PASSES = (14, 4)
-"""Unless passes are cheap, no further hypothesis is begun after so many: in the likeliest phase, and in any other."""
+_TRIALS = {True: (24, 12), False: (10, 3)}
+"""By whether passes are cheap, the most hypotheses that are tried, and the most families. In a phase that is not the
+likeliest, a third of those are."""
 
 
 class Screen(Protocol):
@@ -79,12 +79,11 @@ class Screening:
         for phase in self.phases:
             varied = {self._in_phase(one, phase): one for one in candidates}
             ranked = self._ranked([one for one in varied if one], doing)
-            passes = (
-                math.inf
-                if self.is_cheap and not self.clues.case.reference.weights.streamed
-                else _PASSES[phase != self.phases[0]]
-            )
-            found += self._trials([(promise, one, varied[one]) for promise, one in ranked[:_TRIALS]], passes)
+            is_cheap = self.is_cheap and not self.clues.case.reference.weights.streamed
+            counts = [count if phase == self.phases[0] else math.ceil(count / 3) for count in _TRIALS[is_cheap]]
+            kinds = ([pair for pair in ranked if isinstance(pair[1].proposal, kind)] for kind in (Hypothesis, Family))
+            best = sorted(chain(*map(islice, kinds, counts)), key=lambda pair: -pair[0])
+            found += self._trials([(promise, one, varied[one]) for promise, one in best])
             if any(one.fit.fall > PROJECTION.decisive for one in found):
                 break
             if self.clues.effort < Effort.DRIFT:  # a slight fault of one phase is a part of the same fault in both
@@ -103,12 +102,7 @@ class Screening:
 
     def _in_kinds_of_layer(self, one: Candidate, change: Change) -> Iterator[Candidate]:
         case = self.clues.case
-        if (
-            self.clues.effort < Effort.POINTED
-            or not change.edit
-            or change.rounds
-            or (change.far and one.cause.in_config)
-        ):
+        if self.clues.effort < Effort.POINTED or not change.edit or change.rounds or change.far:
             return
         for kind, layers in kinds_of_layer(case).items():
             try:
@@ -172,14 +166,14 @@ class Screening:
         least = _LEAST / 3 if self.clues.effort >= Effort.GROSS else _LEAST  # where a glance is least reliable
         return sorted((pair for pair in ranked if pair[0] >= least), key=lambda pair: -pair[0])
 
-    def _trials(self, ranked: list[tuple[float, Candidate, Candidate]], passes: float) -> list[Found]:
+    def _trials(self, ranked: list[tuple[float, Candidate, Candidate]]) -> list[Found]:
         """Each item has a promise, a candidate, and the same candidate in both phases."""
         found: list[Found] = []
-        spent, least = self.evidence.passes, 0.0
+        least = 0.0
         if not self.clues.case.reference.weights.stays_wide:
-            self.evidence.look_ahead(self._changes(one)[0] for _, one, _ in ranked[: _PASSES[0]])
+            self.evidence.look_ahead(self._changes(one)[0] for _, one, _ in ranked)
         for promise, one, unconfined in counted(ranked, "trying the likeliest", "fault"):
-            if promise < least or self.evidence.passes - spent >= passes * (1 + bool(least)):
+            if promise < least:
                 break
             with noting(self.clues.failures):
                 fits = [Found(one, fit) for fit in tried(self.clues, self._from_best_start(one))]

@@ -4,6 +4,7 @@ The modules are read off the model, so a new architecture needs nothing here.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -34,6 +35,10 @@ def skipped_norms(clues: Clues) -> Iterator[Hypothesis]:
 
 
 def hypotheses(clues: Clues) -> Iterator[Proposal]:
+    # In logprobs, a factor on the head or on the norm before it is a temperature, which `sampling` has tried.
+    layout = clues.case.layout
+    is_temperature = {one for one in clues.places if clues.brief and layout.layer_of(one.path) == layout.layers}
+    clues = replace(clues, places=[place for place in clues.places if place not in is_temperature])
     branches = [place for place in clues.modules("attention", "other") if _is_branch(clues, place)]
     for place in branches:
         is_layer = place.path.rpartition(".")[0] == clues.case.layout.stack

@@ -72,11 +72,6 @@ class Output:
         for change, residual in zip(missing, for_each_change(self.case, missing, compute), strict=True):
             self._residuals[change] = torch.full_like(self.error, FAR) if residual is None else residual
 
-    @property
-    def passes(self) -> int:
-        """How many residuals have been computed."""
-        return len(self._residuals)
-
     def least_fall(self, change: Change) -> float:
         return 0 if change.undone_output else IMPROVEMENT**2
 

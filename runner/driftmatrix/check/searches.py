@@ -106,19 +106,20 @@ def _rank(result: RequestResult) -> tuple[object, ...]:
 def _from_output(case: Case, searched: Searched) -> Finding | None:
     cause, suspects = searched.cause, searched.suspects
     if not cause:
-        said = state("suspects", paths=suspects, passes=case.judgement.verdict != "drift")
-        return Finding(notes=(said,), suspects=suspects) if suspects else None
+        pointed = state("suspects", paths=suspects, passes=case.judgement.verdict != "drift")
+        return Finding(notes=(pointed,), suspects=suspects) if suspects else None
     assert case.judgement.steps
     reason = state("beneath", ratio=case.judgement.steps.ratios()[0].ratio, fall=cause.parameters["fall"])
-    stage: Stage = "unexplained"
+    said, stage, operator = (reason, cause.stated), _stage_of(case, cause, searched.operator), searched.operator
+    return Finding("drift", reason, said, stage=stage, cause=cause, operator=operator, suspects=suspects, explains=True)
+
+
+def _stage_of(case: Case, cause: Diagnosis, operator: str | None) -> Stage:
+    """The stage that follows from a fault's own place."""
     if cause.parameters["decoder_only"] or cause.parameters["prefill_only"]:
-        stage = "decode" if cause.parameters["decoder_only"] else "producer"
-    elif (
-        site := searched.operator and case.layout.by_name.get(searched.operator)
-    ) and site.layer == case.layout.layers:
-        stage = "head"
-    blame = {"stage": stage, "cause": cause, "operator": searched.operator, "suspects": suspects}
-    return Finding("drift", reason, (reason, cause.stated), explains=True, **blame)  # type: ignore[arg-type]
+        return "decode" if cause.parameters["decoder_only"] else "producer"
+    site = case.layout.by_name.get(operator) if operator else None
+    return "head" if site and site.layer == case.layout.layers else "unexplained"
 
 
 def _staged(result: RequestResult, cases: Sequence[Case]) -> Finding | None:

@@ -136,7 +136,7 @@ def _in_cache(case: Case, fits: Sequence[Fit], whole: Span, view: Span) -> Diagn
 
 
 def named(fits: Sequence[Fit], **where: Any) -> Diagnosis:
-    """The first of `fits` as the cause. With `equal`, the others fit as well as it does."""
+    """The first of `fits` as the cause. With `equal`, the others fit as well as it does, and are all given."""
     fit, left = fits[0], fits[0].remainder
     values = {"part": None, "in_output": False, "decoder_only": False, "module": fit.hypothesis.module, **where}
     values |= {"ratio": left and left.ratio, "other_positions": left.strays if left else ()}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
 
@@ -52,9 +52,9 @@ class Searched:
 
 def search_output(case: Case, others: Iterable[Case], blames_modules: bool, failures: list[str]) -> Searched:
     """`others` are the cell's other requests, the worst first."""
-    return (
-        _Search(Projection(case), iter(others), blames_modules, failures).run() if output_may_tell(case) else Searched()
-    )
+    if not output_may_tell(case):
+        return Searched()
+    return _Search(Projection(case), iter(others), blames_modules, failures).run()
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class _Search:
     _others: Iterator[Case]
     blames_modules: bool
     failures: list[str]
+    _seen: list[Projection] = field(default_factory=list)
 
     def run(self) -> Searched:
         case, effort = self.evidence.case, self._effort()
@@ -82,10 +83,6 @@ class _Search:
     @cached_property
     def _glance(self) -> Glance:
         return Glance(self.evidence, self.evidence.share > _GROSS, self._phases[0] == "decode")
-
-    @cached_property
-    def _seen(self) -> list[Projection]:
-        return []
 
     def _witnesses(self) -> Iterator[Projection]:
         """The other requests that have logprobs. Each is judged only once it is needed."""
@@ -119,8 +116,8 @@ class _Search:
     def _leans(self) -> bool:
         """The cheap screen of a cell that passes: one backward pass, over one request's output."""
         with noting(self.failures), suppress(NoLayoutError):
-            slopes = slopes_of(self.evidence, random=0) if self.blames_modules else None
-            return bool(slopes and slopes.gains) and Pointing([slopes]).strength(cautious=True) > POINTING.leans  # type: ignore[list-item]
+            if self.blames_modules and (slopes := slopes_of(self.evidence, random=0)):
+                return Pointing([slopes]).strength(cautious=True) > POINTING.leans
         return False
 
     @cached_property
@@ -151,11 +148,8 @@ class _Search:
     def _suspects(self, effort: Effort) -> tuple[str, ...]:
         if not (self.blames_modules and effort >= Effort.POINTED and self._pointing):
             return ()
-        is_sure = (
-            self._points(cautious=False)
-            if effort >= Effort.DRIFT
-            else self._pointing.strength(True) > POINTING.in_a_pass
-        )
+        passes = effort < Effort.DRIFT
+        is_sure = self._pointing.strength(cautious=passes) > (POINTING.in_a_pass if passes else POINTING.clear)
         return tuple(self._pointing.ranked[:_LISTED]) if is_sure else ()
 
     def _is_clear(self, found: Found) -> bool:
@@ -218,12 +212,8 @@ def _simplest(found: Sequence[Found]) -> list[Fit]:
     for one in kept:
         plainest.setdefault(one.fit.hypothesis.subject, one.plainness)
     fits = [one.fit for one in kept if one.plainness == plainest[one.fit.hypothesis.subject]]
-    fits = [one for index, one in enumerate(fits) if all(_wording(one) != _wording(x) for x in fits[:index])]
-    return fits
-
-
-def _wording(fit: Fit) -> object:
-    return fit.hypothesis.module, fit.found
+    said = [(fit.hypothesis.module, fit.found) for fit in fits]
+    return [fit for index, fit in enumerate(fits) if said.index(said[index]) == index]
 
 
 def _module(fit: Fit, layout: Layout) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -18,34 +17,42 @@ from driftmatrix.models.tapping import TappedPass
 class LayerScreen:
     slopes: Slopes
     layout: Layout
-    _products: dict[object, tuple[float, float]] = field(default_factory=dict)
+    _products: dict[Change, tuple[float, float]] = field(default_factory=dict)
+    _entries: dict[int, Any] = field(default_factory=lambda: {0: None})
+    """What the healthy model gives each layer that was asked for. It has a row for every token, so no other is kept."""
+    _healthy: dict[int, Tensor] = field(default_factory=dict)
 
     def look_ahead(self, changes: Sequence[Change]) -> None:
-        layout = self.layout
-        for change in (one for one in changes if (one.edit, one.paths) not in self._products):
-            layer = layout.layer_of(change.paths[0])
-            site, (healthy, exits) = layout.by_name[f"{layout.stack}.{layer}"], self._healthy
-            effect = self._run(layer, layer, exits.get(layer - 1), change)[0][site] - healthy[site]
-            products = (self.slopes.exits[site] * effect).sum(-1) / self.slopes.error**0.5
+        for change in (one for one in changes if one not in self._products):
+            layer = self.layout.layer_of(change.paths[0])
+            if layer not in self._healthy:
+                self._healthy[layer] = self._run(layer, self._entry(layer), Change())[0]
+            effect = self._run(layer, self._entry(layer), change)[0] - self._healthy[layer]
+            products = (self.slopes.exits[self._exit(layer)] * effect).sum(-1) / self.slopes.error**0.5
             overlap, size = products[0].sum() / self.slopes.error**0.5, products[1:].square().sum(1).mean()
-            self._products[change.edit, change.paths] = float(overlap), float(size)
+            self._products[change] = float(overlap), float(size)
 
     def promise(self, change: Change, any_size: bool) -> float:
         self.look_ahead([change])
-        return explained(*self._products[change.edit, change.paths], any_size)
+        return explained(*self._products[change], any_size)
 
-    @cached_property
-    def _healthy(self) -> tuple[dict[Site, Tensor], dict[int, Any]]:
-        return self._run(0, self.layout.layers - 1, None, Change())
+    def _entry(self, layer: int) -> Any:
+        entry = self._entries[known := max(one for one in self._entries if one <= layer)]
+        for earlier in range(known, layer):
+            entry = self._run(earlier, entry, Change())[1]
+        return self._entries.setdefault(layer, entry)
 
-    def _run(self, first: int, last: int, entry: Any, change: Change) -> tuple[dict[Site, Tensor], dict[int, Any]]:
-        """Each layer's output at the tokens that have a gradient, and all that each layer returned."""
-        case, steps, outputs = self.slopes.evidence.case, self.slopes.steps, {}
+    def _exit(self, layer: int) -> Site:
+        return self.layout.by_name[f"{self.layout.stack}.{layer}"]
+
+    def _run(self, layer: int, entry: Any, change: Change) -> tuple[Tensor, Any]:
+        """The layer's output at the tokens that have a gradient, and all that it returned."""
+        case, steps, outputs = self.slopes.evidence.case, self.slopes.steps, []
 
         def tap(site: Site, tensor: Tensor) -> None:
-            if site in self.slopes.exits:
-                outputs[site] = tensor[-len(steps) :].flatten(1).to("cpu", copy=True).float()
+            if site is self._exit(layer):
+                outputs.append(tensor[-len(steps) :].flatten(1).to("cpu", copy=True).float())
 
         tapped = TappedPass(case.models[0], self.layout, tap, lambda *_: None)
-        tapped.run((*case.request.ids, *(case.live.tokens or ())[: steps.stop - 1]), 1, first, last, entry, change)
-        return outputs, tapped.exits
+        tapped.run((*case.request.ids, *(case.live.tokens or ())[: steps.stop - 1]), 1, layer, layer, entry, change)
+        return outputs[0], tapped.exits[layer]

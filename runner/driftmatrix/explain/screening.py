@@ -1,10 +1,10 @@
 """Searches many hypotheses in logprobs: each gets a cheap look, and only the most promising get a pass of their own."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from driftmatrix.explain.causes import Cause, noting, tried
 from driftmatrix.explain.clues import Clues, Effort
@@ -13,9 +13,8 @@ from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal
 from driftmatrix.explain.places import kinds_of_layer
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
 from driftmatrix.models.change import Change, UnrunnableError
-from driftmatrix.models.sites import NoLayoutError
 from driftmatrix.progress import counted
-from driftmatrix.statement import state
+from driftmatrix.statement import Statement, state
 
 Phase = Literal["prefill", "decode"] | None
 
@@ -42,7 +41,13 @@ class Candidate:
     proposal: Proposal
     phase: Phase = None
 
-    def varied(self, vary: Callable[[Hypothesis], Hypothesis], phase: Phase = None) -> "Candidate":
+    def confined(self, layers: Statement | None = None, phase: Phase = None, **fields: Any) -> "Candidate":
+        """The same fault in one kind of layer, or in one phase. `fields` are set in each of its changes."""
+
+        def vary(own: Hypothesis) -> Hypothesis:
+            assert own.change
+            return replace(own, change=replace(own.change, **fields), layers=layers or own.layers)
+
         own = self.proposal
         made = replace(own, member=lambda x: vary(own.member(x))) if isinstance(own, Family) else vary(own)
         return replace(self, proposal=made, phase=phase)
@@ -101,41 +106,23 @@ class Screening:
                     yield one
 
     def _in_kinds_of_layer(self, one: Candidate, change: Change) -> Iterator[Candidate]:
-        case = self.clues.case
-        if self.clues.effort < Effort.POINTED or not change.edit or change.rounds or change.far:
+        """RoPE's table is made outside the layers, and has keys of its own for each kind."""
+        case, is_plain = self.clues.case, change.edit and not change.rounds and not (change.far and one.cause.in_config)
+        if self.clues.effort < Effort.POINTED or not is_plain or not self.clues.every_place:
             return
+        layout = case.layout
+        every = [f"{layout.stack}.{layer}" for layer in range(layout.layers)] if one.cause.in_config else change.paths
         for kind, layers in kinds_of_layer(case).items():
-            try:
-                layout = case.layout
-            except NoLayoutError:
-                return
-            every = (
-                [f"{layout.stack}.{layer}" for layer in range(layout.layers)] if one.cause.in_config else change.paths
-            )
             paths = tuple(path for path in every if path and layout.layer_of(path) in layers)
             if 0 < len(paths) < len(every):
-                said = state("in_layers", kind=kind, layers=layers)
-
-                def confined(own: Hypothesis, paths: tuple[str, ...] = paths, said: object = said) -> Hypothesis:
-                    assert own.change
-                    return replace(own, change=replace(own.change, paths=paths), layers=said)  # type: ignore[arg-type]
-
-                yield one.varied(confined)
+                yield one.confined(state("in_layers", kind=kind, layers=layers), paths=paths)
 
     def _in_phase(self, one: Candidate, phase: Phase) -> Candidate | None:
         """Only an edit of the model can be confined to a phase. Any other change has its own, and is tried once."""
-        changes = self._changes(one)
-        if not changes[0].edit:
+        if not self._changes(one)[0].edit:
             return one if phase == self.phases[0] else None
-        confined = {"decoder_only": phase == "decode", "prefill_only": phase == "prefill"}
-
-        def vary(own: Hypothesis) -> Hypothesis:
-            assert own.change
-            return replace(own, change=replace(own.change, **confined))  # type: ignore[arg-type]
-
-        if not self.evidence.accepts(replace(changes[0], **confined)):  # type: ignore[arg-type]
-            return None
-        return one.varied(vary, phase) if phase else one
+        varied = one.confined(None, phase, decoder_only=phase == "decode", prefill_only=phase == "prefill")
+        return varied if self.evidence.accepts(self._changes(varied)[0]) else None
 
     def _changes(self, one: Candidate) -> list[Change]:
         """Those that stand for a candidate on the screen. A far larger error may need a value far from the model's."""

@@ -90,6 +90,8 @@ def slopes_of(evidence: Projection, random: int = _RANDOM) -> Slopes | None:
                 continue
             gains[site].append((slope * values).unflatten(1, (_parts(site, evidence, owners), -1)).sum(-1))
             influence[site].append(slope.norm(dim=1) * values.norm(dim=1))
+    if not gains:
+        return None
     return Slopes(
         evidence,
         tail.steps,
@@ -203,7 +205,7 @@ def pointing_of(evidence: Iterable[Projection], steps: int) -> Pointing | None:
     """From as many of these requests as have so many steps together."""
     slopes: list[Slopes] = []
     for one in evidence:
-        if not (found := slopes_of(one)) or not found.gains:
+        if not (found := slopes_of(one)):
             break
         slopes.append(found)
         if sum(len(one.steps) for one in slopes) >= steps:

@@ -21,6 +21,7 @@ from driftmatrix.statement import state
 
 _NOT_COMPUTED_WITH = re.compile(
     r"^_|_ids?$|drop|initializer|^init_|^use_cache|^output_(att|hid|rou)|^return_|loss|jitter|dtype|label|^is_|"
+    r"^max_position|^max_seq|"
     r"vocab|^hidden_size|intermediate_size|^model_type|^architectures|version$|kernel|implementation|window_layers|window_pattern"
 )
 """Keys for training, generation or transformers' own bookkeeping, and the usual sizes of weights."""

@@ -185,6 +185,8 @@ class Projection(Output):
     live has the fault, it leaves much less.
     """
 
+    _parts: dict[tuple[range, bool], Tensor] = field(default_factory=dict)
+
     def least_fall(self, change: Change) -> float:
         return _ANY_FALL if self._resembles(change) else PROJECTION.fall
 
@@ -223,10 +225,6 @@ class Projection(Output):
         if (steps, centred) not in self._parts:
             self._parts[steps, centred] = self.weighed(self._healthy[steps.start : steps.stop], steps.start, centred)
         return self._parts[steps, centred]
-
-    @cached_property
-    def _parts(self) -> dict[tuple[range, bool], Tensor]:
-        return {}
 
     @cached_property
     def _flatness(self) -> dict[int, Tensor]:

@@ -34,8 +34,9 @@ def any_model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _worker(request):
-    """Only a slow test starts a worker process."""
-    with nullcontext() if request.node.get_closest_marker("slow") else inline_worker():
+    """Only a slow test starts a worker process, and not even that with `slow(inline=True)`."""
+    slow = request.node.get_closest_marker("slow")
+    with nullcontext() if slow and not slow.kwargs.get("inline") else inline_worker():
         yield
 
 

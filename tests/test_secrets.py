@@ -108,6 +108,7 @@ def test_the_engine_gets_its_secrets_and_no_run_resume_or_reproducer_shows_them(
     assert leaks(tmp_path / "shared", first, again, repro) == []
 
 
+@pytest.mark.slow(inline=True)
 def test_another_secret_runs_the_cell_again_and_the_engines_error_shows_neither(keyed, tmp_path):
     words = ("-m", *keyed, *SECRETS, *SMALL, f"out={tmp_path / 'run'}")
     cli(*words)

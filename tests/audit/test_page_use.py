@@ -125,6 +125,7 @@ def command_on(page):
     return shlex.split(page.inner_text("#rerun"))[1:]
 
 
+@pytest.mark.slow(inline=True)
 def test_the_command_of_a_cell_that_never_ran_runs_that_cell(show, tiny, tmp_path):
     keys = ["width=8", "input=20", "output=2", "requests=1", "prefill.attention=eager", "reference.width=4"]
     assert cli("-m", f"model={tiny()}", *keys, f"out={tmp_path / 'first'}").returncode == 0

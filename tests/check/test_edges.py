@@ -82,6 +82,7 @@ def test_quick_finds_an_engine_with_another_window(windowed, tmp_path, dtype, wi
     assert ("is not applied" if window > 1000 else "has 301 tokens") in failed[-1]["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_pass_names_the_edge_that_it_left_out_with_a_command_that_reaches_it(windowed, tmp_path):
     done = cli("-m", ENGINE, windowed, "input=40", "requests=1", f"out={tmp_path / 'short'}")
     summary = (tmp_path / "short" / "audit.json").read_text().partition('"summary": ')[2].partition("\n")[0]
@@ -108,6 +109,7 @@ def test_a_server_crosses_an_edge_too(tiny, tmp_path):
     assert {row["cell"]["input"]: row["cause"] for row in live_rows(tmp_path)} == {128: None, 132: "mask", 157: "mask"}
 
 
+@pytest.mark.slow(inline=True)
 def test_a_window_one_key_too_wide_in_the_prefill_alone_is_named(tiny, tmp_path):
     def sees(query, key):
         return (key <= query) & (query - key < 12 + (query < PROMPT))

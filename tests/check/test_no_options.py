@@ -46,6 +46,7 @@ def test_a_healthy_log_passes_against_the_precision_that_it_shows(tiny, tmp_path
     assert judged(record) == ("noise", precision, basis), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(("dtype", "precision"), [("float32", "fp32"), ("float16", "fp16")])
 @pytest.mark.parametrize("top", [0, 20])
 def test_one_percent_in_the_attention_scale_is_drift_in_a_log(tiny, tmp_path, dtype, precision, top):
@@ -89,6 +90,7 @@ def test_a_small_fault_of_no_known_kind_is_drift_where_the_rest_is_shown_to_be_f
     assert kind == "WithCache" or record["operator"].endswith("mlp.down_proj")
 
 
+@pytest.mark.slow(inline=True)
 def test_one_wrong_request_among_fp32_ones_is_drift_though_it_is_within_bf16(tiny, tmp_path):
     right, wrong = (logged(tiny(), tmp_path / name, "float32", nudge=x) for name, x in (("a", 0), ("b", 0.01)))
     lines = [*Path(right).read_text().splitlines()[:2], Path(wrong).read_text().splitlines()[2]]
@@ -116,6 +118,7 @@ def test_undeclared_weights_are_named_with_the_key_that_accepts_them(tiny, tmp_p
     assert declared["verdict"] == "noise", declared["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("kind", ["Hidden", "Hookable", "WithCache"])
 def test_eight_bit_weights_are_named_from_any_evidence(tiny, kind):
     record = engine_audit(tiny(), kind, dtype="float32", weights="int8")
@@ -123,6 +126,7 @@ def test_eight_bit_weights_are_named_from_any_evidence(tiny, kind):
     assert "quant.weights=int8." in record["finding"] and record["operator"] is None
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_undeclared_fp8_cache_is_named_from_logprobs(tiny, tmp_path, dtype):
     record = log_audit(tiny(), tmp_path, dtype=dtype, mixture="fp8_cache")
@@ -161,6 +165,7 @@ def test_a_fault_as_large_as_a_pass_says_it_would_have_shown_is_drift(tiny, tmp_
     assert (faulty["verdict"], faulty["sharpness"], slight["verdict"]) == ("drift", None, "noise"), faulty["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_the_summary_says_what_live_was_judged_against_and_an_old_folder_still_pairs(tiny, tmp_path):
     log = logged(tiny(), tmp_path / "log.jsonl", "float32")
     old = cli("traces", log, f"model={tiny()}", "precision=bf16", f"out={tmp_path / 'old'}")

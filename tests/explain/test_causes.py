@@ -203,6 +203,7 @@ def test_a_fault_that_begins_at_a_later_piece_is_named(bench, cause):
     assert record["cause"] == cause, record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("rows", [at(..., ..., ..., [9, 58]), at(2, 1, ..., [9, 58])], ids=["everywhere", "one V"])
 @pytest.mark.parametrize("cause", WHOLE_FAULTS)
 def test_a_fault_beside_a_few_other_wrong_rows_is_named_and_so_are_they(bench, cause, rows):
@@ -228,6 +229,7 @@ def test_a_fault_inside_a_layer_is_sought_before_the_first_wrong_k_and_v(bench):
     assert "the MLP" not in bench.audited(OTHER_FAULTS["a bias"](bench))["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_the_search_works_on_an_fp32_file_and_on_a_cache_that_waits_on_disk(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "IN_MEMORY", 0)
     bench = Bench(tiny(), tmp_path, torch.float32)
@@ -251,6 +253,7 @@ def test_a_file_whose_positions_start_later_is_replayed_from_there(tiny, tmp_pat
     assert "Differs at" not in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("name", OTHER_FAULTS)
 def test_any_other_fault_is_drift_without_a_name_and_with_its_place(bench, name):
     record = bench.audited(OTHER_FAULTS[name](bench))

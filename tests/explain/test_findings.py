@@ -32,6 +32,7 @@ def test_an_error_that_grows_with_position_is_not_put_in_the_decode_steps(tiny, 
     assert any("the prefill may have the fault too" in finding for finding in findings), findings
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("seed", range(1, 7))
 def test_the_tables_cause_is_the_findings_for_ids_from_a_wrong_model(tiny, tmp_path, seed):
     wrong = load(tiny(), torch.bfloat16)

@@ -26,6 +26,7 @@ def test_a_known_fault_in_one_layer_is_convicted(tiny, tmp_path):
     assert record["suspects"] == [record["operator"]]
 
 
+@pytest.mark.slow(inline=True)
 def test_an_unknown_one_is_only_suspected(tiny, tmp_path):
     with torch.no_grad():
         (live := load(tiny(), torch.bfloat16)).model.layers[1].mlp.down_proj.weight[:, ::3] = 0
@@ -50,6 +51,7 @@ def test_one_layers_attention_scale_is_found_under_the_bounds_in_a_real_model(tm
     assert (record["verdict"], record["operator"]) == ("drift", "model.layers.16.self_attn"), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_streamed_model_is_read_once_for_many_hypotheses(tiny, tmp_path, monkeypatch):
     with torch.no_grad():
         for layer in (live := load(tiny(), torch.bfloat16)).model.layers:
@@ -68,12 +70,14 @@ def staged(model, probes="auto", **options):
     return audit(model, engine="tests.stock_engine:Staged", options=options, probes=probes, requests=2, output=20)
 
 
+@pytest.mark.slow(inline=True)
 def test_token_0_alone_tells_the_stage_where_live_is_not_asked_again(tiny):
     assert staged(tiny(), ())["stage"] == "decode"
     assert staged(tiny(), (), start=1)["stage"] == "producer"
     assert staged(tiny(), (), start=50)["stage"] == "unexplained"
 
 
+@pytest.mark.slow(inline=True)
 def test_a_later_token_that_is_right_after_a_longer_prompt_is_wrong_in_decoding(tiny):
     record = staged(tiny(), after=48)
     assert (record["stage"], "right when live is asked" in record["finding"]) == ("decode", True), record["finding"]

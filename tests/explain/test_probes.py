@@ -136,6 +136,7 @@ def test_solo_finds_a_fault_that_needs_neighbours(tiny):
     assert "goes away when the request runs alone" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_constructed_tie_is_reported_as_rounding_with_fp32_on_lives_side(tiny, tmp_path):
     """Two tokens get head rows that are equal in BF16 but not as stored, and live breaks ties the other way."""
     source = tiny(dtype=torch.float32)

@@ -104,6 +104,7 @@ def test_a_healthy_log_costs_a_few_passes_over_one_request(tiny, tmp_path, monke
     assert 0 < sum(map(len, passes)) <= 6 * (PROMPT + STEPS)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("fault", "cause", "words"),
     [
@@ -126,6 +127,7 @@ def test_a_fault_of_one_module_in_every_layer_is_named_with_that_module(tiny, tm
     assert (record["verdict"], record["cause"], words in record["finding"]) == ("drift", cause, True), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     "fault",
     [

@@ -41,6 +41,7 @@ def test_the_finding_names_the_key_or_the_path_with_both_values(name, words):
     assert (result, words in record["finding"]) == ("named", True), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_glance_at_a_few_tokens_finds_it_as_on_a_large_model(monkeypatch):
     monkeypatch.setattr(glance, "_CHEAP", 0)
     assert [outcome(name)[0] for name in ("qkv_biases_not_loaded", "relu_not_squared")] == ["named"] * 2
@@ -53,6 +54,7 @@ def test_faults_that_have_the_same_effect_are_all_said_and_the_operator_holds_th
     assert record["operator"] == "model.layers.*.mlp"
 
 
+@pytest.mark.slow(inline=True)
 def test_a_key_is_named_as_an_older_config_spells_it(tiny, tmp_path):
     model = shutil.copytree(tiny(), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
@@ -70,6 +72,7 @@ def test_a_key_is_named_as_an_older_config_spells_it(tiny, tmp_path):
     assert "misreads rope_scaling.factor: it uses 8, where config.json has 32" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_yarns_gain_applied_twice_is_named_though_the_config_does_not_state_it(tiny, tmp_path):
     yarn = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 128}
     live = load(model := tiny(rope_parameters=yarn), torch.bfloat16)
@@ -78,6 +81,7 @@ def test_yarns_gain_applied_twice_is_named_though_the_config_does_not_state_it(t
     assert "applies rope_parameters.attention_factor twice" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_fault_in_one_kind_of_layer_is_said_to_be_there(tiny, tmp_path):
     def spoil(layer):
         layer.self_attn.scaling *= 3 if layer.self_attn.sliding_window else 1

@@ -69,6 +69,7 @@ def audited(model, tmp_path, tensors, shown=lambda name: True, **keys):
     return audit(model, **keys, **save_trace(tmp_path / "trace", kept))
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(("family", "shows"), [("qwen3_5_text", True), ("mamba2", True), ("falcon_h1", False)])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_a_state_is_named_from_the_states_or_from_logits_alone(any_model, tmp_path, family, shows, fault):
@@ -80,6 +81,7 @@ def test_a_fault_in_a_state_is_named_from_the_states_or_from_logits_alone(any_mo
     assert phrase in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_another_requests_state_is_named_but_noise_or_a_wrong_weight_is_not(any_model, tmp_path):
     module = load_any(model := any_model("qwen3_5_text"), torch.bfloat16)
     assert audited(model, tmp_path, run(module, steps=4, fault=of(OTHER)(module)))["cause"] == "state_foreign"
@@ -157,6 +159,7 @@ def test_scaled_k_and_v_in_a_hybrids_trace_file_are_read(any_model, tmp_path):
     assert (record["verdict"], "Not read" in record["finding"]) == ("noise", False), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_wrong_rope_base_is_named_from_logits_in_a_model_with_multimodal_rope(any_model, tmp_path):
     module = load_any(model := any_model("qwen3_5_text"), torch.float32)
     module.model.rotary_emb.inv_freq **= 0.75

@@ -59,6 +59,7 @@ def test_tokens_that_the_declared_sampler_rules_out_are_drift_beside_right_logpr
     assert "top_k=2 rules out" in record["finding"] and "Cause sampling" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_wrong_temperature_that_no_one_request_shows_is_found_over_a_log_with_logprobs(tiny, judged):
     runs = [sampled(tiny(), seed, temperature=0.8)[:2] for seed in range(24)]
     assert judged([entry(*runs[0], temperature=0.5)])["verdict"] == "noise"
@@ -77,6 +78,7 @@ def test_a_chosen_token_without_a_number_for_its_logprob_never_passes(tiny, judg
     assert (record["verdict"], "output token 7" in record["finding"]) == (verdict, True), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("top", [0, 10])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp32", torch.float32)])
 @pytest.mark.parametrize(
@@ -108,6 +110,7 @@ SAMPLERS = st.sampled_from([(0.0, 0, 1.0), (0.2, 2, 1.0), (0.7, 0, 0.8), (1.0, 0
 SHOWN = ("chosen", "top", "logits", "kv")
 
 
+@pytest.mark.slow(inline=True)
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(
     real=SAMPLERS,

@@ -46,6 +46,7 @@ def test_the_built_in_route_passes_and_says_which_axes_it_could_not_honour(any_m
     assert judged == {(state.name, final) for state in shape.states for final in (False, True) if not state.whole}
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompts_of_other_lengths_in_pieces_and_lanes_give_the_logits_of_a_pass_without_a_cache(any_model, family):
     model = any_model(family)
@@ -60,6 +61,7 @@ def test_prompts_of_other_lengths_in_pieces_and_lanes_give_the_logits_of_a_pass_
         torch.testing.assert_close(trace.logits, logits[len(request.ids) - 1 :], atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("family", ["qwen3_next", "mamba2", "deepseek_v3", "gemma3n_text", "qwen2_vl"])
 def test_logits_alone_pass_from_stock_generate_and_drift_with_a_damaged_weight(any_model, family, tmp_path):
     model = any_model(family)
@@ -95,6 +97,7 @@ def test_no_search_for_a_cause_fails_on_any_evidence_or_blames_a_healthy_model(a
     assert records["damaged activations"]["verdict"] == "drift"
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("family", ["gpt_oss", "cohere", "deepseek_v2"])
 def test_a_wrong_rope_base_is_named_whatever_the_layout_of_the_models_table(any_model, family, tmp_path):
     """These tables are half as wide as a head, interleaved, and complex."""

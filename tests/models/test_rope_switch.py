@@ -59,6 +59,7 @@ def test_the_limit_is_the_length_that_the_scaling_reaches(tmp_path, rope, stated
     assert position_limit(locate(str(tmp_path))) == limit
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("prompt", PROMPTS)
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_stock_generate_passes_on_logits_and_on_logprobs(models, tmp_path, kind, prompt):
@@ -68,6 +69,7 @@ def test_stock_generate_passes_on_logits_and_on_logprobs(models, tmp_path, kind,
         assert record["verdict"] in ("noise", "exact"), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_the_built_in_route_in_pieces_batches_and_lanes_gives_generates_logits(models, tmp_path, kind):
     (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"input_ids": IDS[:prompt]}) for prompt in PROMPTS))
@@ -87,6 +89,7 @@ def test_the_built_in_route_in_pieces_batches_and_lanes_gives_generates_logits(m
         assert record["verdict"] in ("noise", "exact"), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_an_engine_that_keeps_its_old_keys_past_the_switch_drifts(models, tmp_path):
     module = load(models["longrope"], torch.bfloat16)
     plain = super(type(module), module).prepare_inputs_for_generation  # which does not drop the cache
@@ -96,6 +99,7 @@ def test_an_engine_that_keeps_its_old_keys_past_the_switch_drifts(models, tmp_pa
     assert "keeps the keys that it made before the sequence passed 32 tokens" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("prompt", [24, 50])
 def test_an_engine_that_keeps_the_short_factors_past_the_switch_drifts(models, tmp_path, prompt):
     module = load(models["longrope"], torch.bfloat16)

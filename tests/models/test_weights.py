@@ -17,6 +17,7 @@ from tests.cells import audit, load, plain_pass
 IDS = list(range(3, 203))
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mixtral", "gemma2"])
 def test_upcasting_a_weight_at_a_time_is_bit_equal_to_an_fp32_model(tiny, family):
     oracle = Weights(locate(tiny(family))).oracle(torch.float32, "cpu")

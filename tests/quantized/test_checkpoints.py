@@ -125,6 +125,7 @@ def paired(weight):
     return weight.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("name", "change", "operator", "phrase"),
     [
@@ -211,6 +212,7 @@ def converted(source, tmp_path, change=lambda name, weight: weight, drop="^$", *
     return audit(str(model), quant_source=source, requests=1, output=2)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("name", "pattern", "factor"),
     [

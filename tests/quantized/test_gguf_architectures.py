@@ -67,6 +67,7 @@ def test_every_architecture_that_is_accepted_is_tested_here():
     assert {writer.ARCHITECTURES.get(kind, kind) for kind, _ in MODELS.values()} == set(ARCHITECTURES)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_oracle_is_the_model_that_was_converted(source, tmp_path, name):
     file = tiny_gguf(source(name), tmp_path / "tiny.gguf", "F32")

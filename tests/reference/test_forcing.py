@@ -166,6 +166,7 @@ def test_the_shortcut_is_not_taken_where_torch_rounds_before_the_bias():
     assert torch.equal(layer(x), F.linear(x, layer.weight, layer.bias))
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(("base", "verdict"), [(500.0, "drift"), (None, "error")])
 def test_requests_of_a_long_log_that_cannot_be_judged_hide_no_drift_and_never_pass(
     tiny, tmp_path, monkeypatch, base, verdict

@@ -72,6 +72,7 @@ def test_also_for_hybrids_experts_and_wrappers(any_model, tmp_path, family):
     assert both(model, **log_of(tmp_path / "log.jsonl", model, module, 8, 1))["verdict"] == "noise"
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("scheme", ["awq", "gptq-act-order", "ct-w4a16-asym", "fp8-block", "ct-mxfp4"])
 def test_also_for_quantized_weights(tmp_path, scheme):
     made = load_file(QUANTIZED / scheme / "expected.safetensors")
@@ -128,6 +129,7 @@ def test_auto_streams_a_model_that_would_not_fit(tiny, monkeypatch, fits):
     assert session(tiny()).reference(make_cell(tiny())).weights.streamed == (not fits)
 
 
+@pytest.mark.slow(inline=True)
 def test_auto_goes_on_streaming_a_wrapper_at_a_second_precision(any_model, tmp_path, monkeypatch):
     model = any_model("gemma3")
     keys = log_of(tmp_path / "log.jsonl", model, load_any(model, torch.float32), 16, 1)
@@ -155,6 +157,7 @@ def test_tables_that_come_from_the_config_are_those_of_from_pretrained(tiny):
     assert whole and [name for name in whole if not torch.equal(streamed[name], whole[name])] == []
 
 
+@pytest.mark.slow(inline=True)
 def test_a_large_cell_still_finds_a_fault_under_the_bounds(tiny, tmp_path, monkeypatch):
     wrong = load(tiny(), torch.bfloat16, rope_parameters={"rope_type": "default", "rope_theta": 44000.0})
     monkeypatch.setattr(reference, "LARGE", 0)

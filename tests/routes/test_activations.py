@@ -60,6 +60,7 @@ def test_a_fault_of_the_built_in_decoder_is_named_without_being_asked(tiny):
     assert "in the decode steps only" in record["finding"] and "1.5 times what it should be" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("keep", [True, "only"])
 def test_a_kept_trace_has_the_activations_and_gives_the_same_operator(tiny, keep):
     record = stock(tiny, True, input=20, requests=1, keep_traces=keep, activations=True)

@@ -56,6 +56,7 @@ def test_minus_infinity_that_a_sampler_may_give_is_no_drift(tiny, fake):
         assert audited(tiny, server, requests=1, temperature=0.5, top_k=2)["verdict"] == "error"
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(("own_right", "verdict"), [(False, "drift"), (True, "inconclusive")])
 def test_ollamas_repeat_limit_is_judged_on_the_tokens_before_it(tiny, fake, own_right, verdict):
     with fake("ollama") as server:

@@ -71,6 +71,7 @@ RESTARTING = """
         """
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("body", "stage", "cause"),
     [
@@ -114,6 +115,7 @@ def test_any_evidence_in_any_form_is_read(tiny, engine, statement, evidence):
     assert (record["verdict"], record["evidence"]) == ("noise", evidence), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_stock_transformers_with_its_own_cache_object_is_exact(tiny, tmp_path):
     (tmp_path / "stock.py").write_text("""
 import torch, transformers

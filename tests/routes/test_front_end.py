@@ -26,6 +26,7 @@ def speaker(tmp_path_factory, tiny):
     return lambda: str(folder)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("dialect", "takes", "said"),
     [
@@ -139,6 +140,7 @@ def test_a_server_that_tokenizes_ids_again_is_shown_by_ids_that_do_not_survive_i
     assert (record["stage"], "turns ids into text and tokenizes that" in record["finding"]) == ("input", True)
 
 
+@pytest.mark.slow(inline=True)
 def test_the_reproducer_of_a_chat_only_server_sends_the_chat_that_failed(speaker, tmp_path):
     chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Name a river"}]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))

@@ -28,6 +28,7 @@ def forwards(monkeypatch):
     return seen
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_width_padding_batch_and_concurrency_agrees_with_transformers_in_fp32(tiny, family):
     model, rng = tiny(family), random.Random(family)

@@ -74,6 +74,7 @@ save_file({{**tensors, "input_ids": numpy.array(ids)}}, sys.argv[-1], metadata)
 """
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("edit", "verdict", "words"),
     [

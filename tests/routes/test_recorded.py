@@ -49,6 +49,7 @@ def judged(tiny, tmp_path):
 WRONG_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 
 
+@pytest.mark.slow(inline=True)
 def test_a_large_log_lists_its_worst_requests_first_and_says_how_many_were_read(tiny, judged):
     lines = list(entries(tiny(), 50, 4, top=5))
     healthy = judged(lines)
@@ -65,6 +66,7 @@ def test_a_few_positions_alone_prove_nothing(tiny, judged):
     assert judged(entries(tiny(), 1, 1, top=5))["verdict"] == "inconclusive"
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -79,6 +81,7 @@ def test_healthy_sampled_ids_pass(tiny, judged, sampling):
     assert (record["verdict"], record["weak"], record["stage"]) == ("noise", True, None), record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("real", "declared", "words"),
     [
@@ -182,6 +185,7 @@ REQUESTS = {
 }
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("dialect", REQUESTS)
 def test_saved_requests_and_replies_are_judged(fake, judged, dialect):
     (path, request), verdicts = REQUESTS[dialect], []
@@ -192,6 +196,7 @@ def test_saved_requests_and_replies_are_judged(fake, judged, dialect):
     assert verdicts == [("noise", ["top_logprobs"]), ("drift", ["top_logprobs"])]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("dialect", ["llamacpp", "vllm", "sglang", "furiosa"])
 def test_a_server_is_asked_to_sample_and_its_logprobs_may_be_tempered(tiny, fake, dialect):
     keys = {"server": dialect, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "requests": 1, "probes": "auto"}
@@ -276,6 +281,7 @@ def test_the_docs_writer_needs_no_torch_and_writes_a_file_that_passes(tiny, tmp_
     assert (record["verdict"], record["evidence"]) == ("noise", ["kv", "logits"])
 
 
+@pytest.mark.slow(inline=True)
 def test_one_machine_records_and_another_judges(tiny, tmp_path):
     words = [f"model={tiny()}", "input=20", "width=20", "output=8", "requests=2", "keep_traces=only", "out=device"]
     done = cli("-m", *words, cwd=tmp_path)

@@ -210,6 +210,7 @@ def test_one_bad_reply_does_not_hide_the_drift_of_the_others(tiny, fake):
     assert record["verdict"] == "drift"
 
 
+@pytest.mark.slow(inline=True)
 def test_a_resumed_run_keeps_a_servers_records_only_while_it_answers_the_same(tiny, fake, tmp_path):
     with fake("vllm") as server:
         words = ["-m", f"model={tiny()}", "server=vllm", f"server.url={server.url}", "input=20", "output=16"]

@@ -34,6 +34,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("workload", WORKLOADS[1:])
 def test_a_healthy_server_passes(tiny, fake, workload):
     with fake("vllm", block=16) as server:
@@ -42,6 +43,7 @@ def test_a_healthy_server_passes(tiny, fake, workload):
     assert ("does not grow" in record["finding"], server.cancelled) == (workload == "long", workload == "cancel")
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("workload", FAULTS)
 def test_the_requests_that_meet_the_fault_drift_and_no_others(tiny, fake, workload):
     when, expected = FAULTS[workload]
@@ -99,6 +101,7 @@ def test_without_a_hit_nothing_was_shown(tiny, fake):
     assert (unknown["verdict"], "No cache hit could be confirmed" in unknown["finding"]) == ("noise", True)
 
 
+@pytest.mark.slow(inline=True)
 def test_a_server_that_is_wrong_only_on_hits_fails_unasked_and_the_summary_states_the_rule(tiny, fake, tmp_path):
     with fake("vllm", warm_engine=engine_of(tiny(), 500.0)) as server:
         done = cli(
@@ -108,6 +111,7 @@ def test_a_server_that_is_wrong_only_on_hits_fails_unasked_and_the_summary_state
     assert "It fails only on a cache hit: the same prompts pass cold." in " ".join(done.stdout.split())
 
 
+@pytest.mark.slow(inline=True)
 def test_a_sampled_cell_gets_a_warm_request_too(tiny, fake):
     sampled = SHORT | {"temperature": 0.8, "probes": "auto"}
     with fake("vllm") as healthy, fake("vllm", warm_engine=engine_of(tiny(), 500.0)) as wrong:

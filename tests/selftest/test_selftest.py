@@ -57,6 +57,7 @@ def test_faults_inside_modules_are_placed_and_healthy_runs_raise_no_alarm(selfte
     assert right == planted > 7
 
 
+@pytest.mark.slow(inline=True)
 def test_naming_the_wrong_module_fails_the_self_test(selftest, monkeypatch):
     monkeypatch.setattr(operators, "enclosing", lambda _paths: "model.rotary_emb")
     code, printed = selftest("llama", "plant=operators", "faults=4", "healthy=0", "input=16", "output=4")

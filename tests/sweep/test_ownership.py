@@ -49,6 +49,7 @@ def test_a_command_refuses_before_anything_runs(tiny, tmp_path, command, name):
     assert not (tmp_path / "plan.json").exists()
 
 
+@pytest.mark.slow(inline=True)
 def test_our_own_audit_is_replaced_until_the_user_edits_it(tiny, tmp_path):
     put(tmp_path / "notes.md")
     words = ("-m", f"model={tiny()}", *SMALL, f"out={tmp_path}")

@@ -74,8 +74,8 @@ class Glance:
 
     def _is_whole(self, change: Change) -> bool:
         """Positions and masks mean something else in an excerpt."""
-        needs_all = (change.positions or change.visible) if self._is_excerpt else change.fills_cache
-        return self.is_cheap or change.far or not change.computes or bool(needs_all) or self.evidence.case.recomputes
+        needs_all = change.far or (self._is_excerpt and (change.positions or change.visible))
+        return self.is_cheap or not change.computes or bool(needs_all) or self.evidence.case.recomputes
 
     def look_ahead(self, changes: Sequence[Change]) -> None:
         def compute(change: Change, model: Model) -> Tensor:

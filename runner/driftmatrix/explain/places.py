@@ -34,7 +34,7 @@ class Place:
 
     def edited(self, cause: str, found: Statement, edit: Edit, rounds: bool = False) -> Hypothesis:
         return Hypothesis(
-            cause, found, Change(edit, self.paths, rounds=rounds, fills_cache=self.fills_cache), self.name or None
+            cause, found, Change(edit, self.paths, rounds=rounds, far=self.fills_cache), self.name or None
         )
 
 

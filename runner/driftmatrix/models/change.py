@@ -37,9 +37,7 @@ class Change:
     """The decode steps are computed as they should be, from the cache that the faulty prefill left."""
 
     far: bool = False
-    """Its effect depends on how far apart tokens are, so a pass over a few of them does not show it."""
-    fills_cache: bool = False
-    """It acts on a token mostly through the K and V of those before it, which a healthy cache hides."""
+    """It acts on a token through the K and V of those before it, or over a distance, so a few tokens do not show it."""
     rounds: bool = False
     """It rounds to a coarse grid. Live's own rounding moves some values to the next level, so live may only resemble
     the model with this change."""

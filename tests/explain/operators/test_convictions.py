@@ -48,6 +48,7 @@ def test_the_tensors_that_the_finding_asks_for_do_narrow_it(tiny, tmp_path):
     assert operators == ["model.layers.1", "model.layers.1.mlp", UP]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_fault_in_a_prefill_that_is_not_shown_is_not_blamed_on_the_attention_that_reads_its_cache(tiny, tmp_path):
     tensors, shown = run(tiny(), after("model.layers.0.mlp", scaled(rows=slice(PROMPT), by=2)))
     decoded = {name: tensor[PROMPT:] for name, tensor in shown.items()}
@@ -77,6 +78,7 @@ def scaled(rows=slice(None), channels=slice(None), by=1.3):
     return change
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("path", "change", "words", "stage"),
     [

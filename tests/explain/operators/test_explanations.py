@@ -41,6 +41,7 @@ def test_a_simple_fault_is_explained_from_activations(tiny, fault, cause, operat
     assert words in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("fault", "cause", "operator", "words"), [*CHEAP, ("swapped", "other_weight", MLP, "each other's")]
 )
@@ -55,6 +56,7 @@ def test_the_cache_alone_names_no_module_that_it_cannot_explain(tiny):
     assert (record["verdict"], record["cause"], record["operator"]) == ("drift", "unexplained", None)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("family", "config", "cause", "operator"),
     [
@@ -87,6 +89,7 @@ def test_a_permuted_weight_is_named(tiny, tmp_path, change, words):
     assert (record["cause"], words in record["finding"]) == ("weight_permuted", True)
 
 
+@pytest.mark.slow(inline=True)
 def test_sums_in_16_bits_are_named(tiny, tmp_path):
     def harm(module):
         part = module.get_submodule(f"{MLP}.down_proj")

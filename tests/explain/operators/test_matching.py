@@ -68,6 +68,7 @@ def by_kv_head(q, k, v):
     return torch.cat([x.unflatten(1, (3, -1)) for x in (q, k, v)], -1).flatten(1)
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     ("qkv", "gate_up"),
     [
@@ -87,6 +88,7 @@ def test_the_faulty_part_of_a_fused_tensor_is_named(tiny, tmp_path, qkv, gate_up
     assert (named(record), unmatched(record)) == (paths, {})
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize(
     "layout",
     [

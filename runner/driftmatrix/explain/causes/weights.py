@@ -1,6 +1,7 @@
 """Weights that were loaded wrongly: in another convention, another order or another place, or not at all."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import combinations, product
 
@@ -21,7 +22,7 @@ _SORTED_ROWS = 2**14
 
 
 def rearranged(clues: Clues) -> Iterator[Hypothesis]:
-    for place in clues.modules("linear"):
+    for place in _wrecked(clues.modules("linear")):
         layout, (outputs, inputs) = clues.case.layout, weight_of(clues.model, place.path).shape
         ways = [lambda own: own.T.reshape(own.shape), lambda own: own.reshape(own.shape[::-1]).T]
         for way in ways[: 1 + (outputs != inputs)]:
@@ -55,7 +56,7 @@ def _rolled(name: str, axis: int, model: Model, path: str) -> Tensor:
 def lost_shards(clues: Clues) -> Iterator[Hypothesis]:
     """A rank's share of a matrix; or in one layer, a head's."""
     in_layers = any(place.paths[1:] for place in clues.places)
-    for place in clues.modules("linear") if clues.effort >= Effort.GROSS or not in_layers else ():
+    for place in _wrecked(clues.modules("linear")) if clues.effort >= Effort.GROSS or not in_layers else ():
         layout, sizes = clues.case.layout, weight_of(clues.model, place.path).shape
         cuts = list(product((2, 4, 8)[: 1 + max(0, clues.effort - Effort.GROSS)], (0, 1)))
         is_last = f"{place.path}:input" in layout.by_name and f"{_owner(place.path)}:key" in layout.by_name
@@ -64,6 +65,11 @@ def lost_shards(clues: Clues) -> Iterator[Hypothesis]:
             for shard in torch.arange(sizes[axis]).chunk(count):
                 found = state("lost_shard", inputs=bool(axis), first=int(shard[0]), last=int(shard[-1]), shards=count)
                 yield place.edited("lost_shard", found, with_weight(partial(_without, axis, shard)))
+
+
+def _wrecked(places: list[Place]) -> list[Place]:
+    """These faults are many, and so large that a few tokens show them even in K and V."""
+    return [replace(place, fills_cache=False) for place in places]
 
 
 def _without(axis: int, channels: Tensor, weight: Tensor) -> Tensor:
@@ -92,7 +98,7 @@ def misplaced(clues: Clues) -> Iterator[Hypothesis]:
             for path in place.paths
         )
 
-    for place in clues.modules("norm", "linear"):
+    for place in _wrecked(clues.modules("norm", "linear")):
         layer, layers = clues.case.layout.layer_of(place.path), clues.case.layout.layers
         others = range(layers) if clues.effort == Effort.ONE_SUSPECT else dict.fromkeys([layer - 1, layer + 1, 0])
         for step in (other - layer for other in others if 0 <= other < layers):

@@ -79,7 +79,7 @@ def test_quick_finds_an_engine_with_another_window(windowed, tmp_path, dtype, wi
     failed = [row for row in live_rows(tmp_path) if row["verdict"] != "noise"]
     assert done.returncode == 1 and {(row["verdict"], row["cause"]) for row in failed} == {("drift", "mask")}
     assert all(row["cell"]["edge"] == "sliding_window" for row in failed), done.stdout
-    assert ("is not applied" if window > 1000 else "has 301 tokens") in failed[-1]["finding"]
+    assert ("ignores sliding_window" if window > 1000 else "it uses 301") in failed[-1]["finding"]
 
 
 @pytest.mark.slow(inline=True)

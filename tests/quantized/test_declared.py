@@ -107,6 +107,14 @@ def test_a_bug_far_smaller_than_the_error_of_int4_weights_does_not_pass(tiny, tm
     )
     faulty = trace(model, tmp_path, with_weights(rounded), lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU()))
     record = audit(model, **faulty, **keys)
+    assert (record["verdict"], record["cause"]) == ("drift", "activation")
+    noise = torch.Generator().manual_seed(0)
+
+    def unknown(layer):
+        weight = layer.mlp.down_proj.weight
+        weight.data += (0.1 * weight.float().std() * torch.randn(weight.shape, generator=noise)).to(weight)
+
+    record = audit(model, **trace(model, tmp_path, with_weights(rounded), unknown), **keys)
     assert (record["verdict"], "do not meet it" in record["finding"]) == ("inconclusive", True)
 
 

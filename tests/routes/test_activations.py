@@ -32,7 +32,7 @@ def stock(tiny, fault, **keys):
         (False, False, 0, None),
         (False, True, 1, None),
         (True, "auto", 1, "model.layers.1.mlp.act_fn"),
-        (True, False, 0, None),
+        (True, False, 0, "model.layers.1.mlp.act_fn"),
     ],
 )
 @pytest.mark.slow

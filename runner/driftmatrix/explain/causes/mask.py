@@ -86,6 +86,8 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
         return
     left = cache(lambda size: clues.left_by(_window(size), briefly=True))
     if left(best := min((2**power for power in range(1, prompt.bit_length() + 1)), key=left)) < 0.9:
+        if best > clues.length:  # no window at all, which is the model's own setting ignored
+            return
         yield from map(_window, (best - 1, best, best + 1))
         yield _best(clues, _window, best // 2, min(2 * best, prompt))
 

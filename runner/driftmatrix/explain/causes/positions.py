@@ -36,11 +36,13 @@ def _usual(clues: Clues) -> Iterator[Hypothesis]:
     yield from (_in_decoding(offset) for offset in dict.fromkeys([2, -2, -prompt, *padded]) if abs(offset) > 1)
     frozen = Change(positions=lambda true: true.clamp(max=prompt), decoder_only=True)
     yield Hypothesis("positions", state("positions.frozen", position=prompt), frozen)
-    tables = [place.name for place in clues.modules("embedding") if place.path != clues.case.layout.embedding]
-    for offset in () if rope_of(clues.model) else (1, 2, -1, -2):
+    tables = [place for place in clues.modules("embedding") if place.path != clues.case.layout.embedding]
+    # OPT's table and RoBERTa's begin with rows that no position has, and live may not skip them.
+    skipped = clues.model.carrier.first_position or (getattr(clues.part(tables[0]), "offset", 0) if tables else 0)
+    for offset in () if rope_of(clues.model) else (1, 2, *range(-skipped, 0)):
         found = state("positions", tokens=[0], positions=[offset], offset=offset)
         moved = Change(positions=partial(torch.add, other=offset), far=True)
-        yield Hypothesis("positions", found, moved, next(iter(tables), None))
+        yield Hypothesis("positions", found, moved, tables[0].name if tables else None)
 
     def restarting(width: int, true: Tensor) -> Tensor:
         return torch.where(true < prompt, true % width, true)

@@ -43,12 +43,12 @@ def test_rounding_and_noise_in_every_layer_point_nowhere(tiny, tmp_path, nudge):
 
 
 @pytest.mark.slow
-def test_one_layers_attention_scale_is_found_under_the_bounds_in_a_real_model(tmp_path):
-    prompts = [list(request.ids) for request in requests_of(SMOLLM2, input=64, requests=3)]
-    record = audited(
-        SMOLLM2, tmp_path, lambda layers: setattr(layers[16].self_attn, "scaling", 1.3 / 8), prompts=prompts, steps=32
-    )
-    assert (record["verdict"], record["operator"]) == ("drift", "model.layers.16.self_attn"), record["finding"]
+@pytest.mark.parametrize("layer", [16, None])
+def test_an_attention_scale_is_placed_in_a_real_model_even_under_the_bounds(tmp_path, layer):
+    prompts = [list(request.ids) for request in requests_of(SMOLLM2, input=128, requests=3)]
+    log = logged(SMOLLM2, tmp_path / "log.jsonl", "bfloat16", prompts=prompts, steps=32, scale=1.3, layer=layer)
+    record = audit(SMOLLM2, file=log, recorded=True)
+    assert (record["verdict"], record["operator"]) == ("drift", f"model.layers.{layer or '*'}.self_attn")
 
 
 @pytest.mark.slow(inline=True)

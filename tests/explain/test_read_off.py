@@ -115,9 +115,7 @@ def test_the_search_leaves_the_model_as_it_was(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [fault.name for fault in misread.FAULTS[::2] if fault.name != "dt_bias_added_twice_in_prefill"]
-)
+@pytest.mark.parametrize("name", [fault.name for fault in misread.FAULTS[::2]])
 def test_a_porting_bug_gets_its_own_name_or_none(name):
     result, record = outcome(name)
     assert result in (("unexplained",) if FAULTS[name].kind == "other" else ("named",)), record["finding"]

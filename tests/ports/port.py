@@ -68,8 +68,11 @@ def write_log(model, path, prompts=None, steps=24, top=20) -> str:
 def _decode(model, prompt, steps, top):
     output_ids, top_logprobs = [], []
     fed, cache = list(prompt), None
-    for _ in range(steps):
-        result = model(input_ids=torch.tensor([fed], device=model.device), cache=cache, use_cache=True)
+    for step in range(steps):
+        # Unless it is given positions, as `generate` does, Bamba decodes every token at position 0.
+        is_lost = step and model.config.model_type == "bamba"
+        given = {"position_ids": torch.tensor([[len(prompt) + step - 1]])} if is_lost else {}
+        result = model(input_ids=torch.tensor([fed], device=model.device), cache=cache, use_cache=True, **given)
         logprobs, ids = result.logits[0, -1].float().log_softmax(-1).topk(top)
         fed, cache = [ids[0].item()], result.cache
         output_ids += fed

@@ -199,7 +199,7 @@ def test_a_real_llama_server_with_a_slightly_wrong_rope_base_is_found_under_the_
         record = audit(SMOLLM2, server="llamacpp", server_url=url, input=32)
     assert (record["verdict"], record["cause"]) == ("drift", "rope_theta"), record["finding"]
     fitted = next(request["cause"] for request in record["requests"] if request["cause"])["parameters"]
-    assert fitted["base"] == pytest.approx(80000, rel=0.02)
+    assert fitted["value"] == pytest.approx(80000, rel=0.02)
 
 
 def test_one_bad_reply_does_not_hide_the_drift_of_the_others(tiny, fake):

@@ -109,7 +109,7 @@ class _Search:
         if case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios):
             return Effort.GROSS if self.evidence.share > _GROSS else Effort.DRIFT
         stands_out = _ratio(case) > PROJECTION.fall
-        if (stands_out and self._glance.is_cheap) or ((stands_out or self._leans()) and self._points(cautious=True)):
+        if (stands_out and self._glance.is_cheap) or ((stands_out or self._leans()) and self._points(not stands_out)):
             return Effort.POINTED
         return Effort.FINE if stands_out or _may_be_finer(case) else Effort.SLIGHT
 

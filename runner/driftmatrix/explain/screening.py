@@ -136,7 +136,10 @@ class Screening:
 
     def _starts(self, family: Family) -> tuple[float, ...]:
         starts = family.setting.starts
-        return starts[not self.is_cheap : 3] if self.clues.effort >= Effort.GROSS else starts[:1]
+        if self.clues.effort < Effort.GROSS:
+            return starts[:1]
+        # The first is next to the model's value. A whole pass shows so small a change truly, and an excerpt does not.
+        return starts[:3] if self.is_cheap or family.change(starts[0]).far else starts[1:3]
 
     def _ranked(self, candidates: list[Candidate], doing: str) -> list[tuple[float, Candidate]]:
         """Those with promise, the most promising first. A family is made to start from its best value."""

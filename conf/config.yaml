@@ -10,6 +10,8 @@ model:
   id: null
   revision: null     # the cached one, or main
 
+adapter: null
+earlier: []
 width: 128
 padding: right
 context: null        # the smallest that fits
@@ -63,6 +65,7 @@ activation:
 
 keep_kv: false
 keep_traces: false
+side: null           # each that the file holds
 
 quant:
   source: null

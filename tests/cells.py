@@ -46,8 +46,8 @@ _scratch = tempfile.TemporaryDirectory()
 
 
 @lru_cache(maxsize=8)
-def session(model):
-    return Session.of(locate(model), Path(tempfile.mkdtemp(dir=_scratch.name)), 256)
+def session(model, adapter=None):
+    return Session.of(locate(model, None, adapter), Path(tempfile.mkdtemp(dir=_scratch.name)), 256)
 
 
 @cache
@@ -79,7 +79,7 @@ def planned(cell):
 
 def audit(model, route=None, **keys):
     """The record of one cell. `route(cell, session)` makes a live route in place of the cell's own."""
-    cell, kept = make_cell(model, **keys), replace(session(model), cleared=Cleared())
+    cell, kept = make_cell(model, **keys), replace(session(model, keys.get("adapter")), cleared=Cleared())
     if route is None:
         record = run_cell(planned(cell), kept)
     else:

@@ -3,9 +3,29 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from driftmatrix.api import Audit, Comparison, InputError, Row, judge_kv, judge_logits, load_audit, run_matrix
+    from driftmatrix.api import (
+        Audit,
+        Comparison,
+        InputError,
+        Row,
+        judge_kv,
+        judge_logits,
+        load_audit,
+        run_matrix,
+        write_rollouts,
+    )
 
-__all__ = ["Audit", "Comparison", "InputError", "Row", "judge_kv", "judge_logits", "load_audit", "run_matrix"]
+__all__ = [
+    "Audit",
+    "Comparison",
+    "InputError",
+    "Row",
+    "judge_kv",
+    "judge_logits",
+    "load_audit",
+    "run_matrix",
+    "write_rollouts",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,10 +14,21 @@ from driftmatrix.paths import local
 from driftmatrix.plan.keys import read_value
 from driftmatrix.plan.names import PRECISIONS, Precision
 from driftmatrix.plan.shell import literal
+from driftmatrix.rollout_log import write_rollouts
 from driftmatrix.statement import Statement
 from driftmatrix.verdict import BAD_INPUT, Gate, Verdict
 
-__all__ = ["Audit", "Comparison", "InputError", "Row", "judge_kv", "judge_logits", "load_audit", "run_matrix"]
+__all__ = [
+    "Audit",
+    "Comparison",
+    "InputError",
+    "Row",
+    "judge_kv",
+    "judge_logits",
+    "load_audit",
+    "run_matrix",
+    "write_rollouts",
+]
 
 PathLike = str | os.PathLike[str]
 

@@ -12,6 +12,9 @@ _DELAY = 2
 """Seconds. Shorter work shows no bar."""
 
 
-def counted(items: Iterable[Item], doing: str, unit: str, total: int | None = None) -> Iterable[Item]:
-    bar: Iterable[Item] = tqdm(items, doing, total, False, sys.stderr, unit=unit, mininterval=_DELAY, delay=_DELAY)
+def counted(
+    items: Iterable[Item], doing: str, unit: str, total: int | None = None, delay: int = _DELAY
+) -> Iterable[Item]:
+    """With no `delay` the bar shows at once, and stays."""
+    bar: Iterable[Item] = tqdm(items, doing, total, not delay, sys.stderr, unit=unit, mininterval=_DELAY, delay=delay)
     return bar

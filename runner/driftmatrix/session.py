@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from driftmatrix.models.support import placeholders
 from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.models.weights import Weights
 from driftmatrix.plan.cell import Cell
+from driftmatrix.plan.weights import earlier_of
 from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.reuse import Reuse
 
@@ -35,6 +37,16 @@ class Session:
 
     def reference(self, cell: Cell) -> ModelReference:
         return ModelReference(cell, self.weights.claimed_by(cell), self.tokenizer, self.reuse, self.out)
+
+    def earlier(self, cell: Cell) -> dict[str, Weights]:
+        """The weights of each member of the cell's `earlier`. An adapter shares the model that is loaded."""
+        own = self.weights
+
+        def of(other: Checkpoint) -> Weights:
+            return own.adapted(other.adapter) if other.path == own.checkpoint.path else Weights(other)
+
+        found = earlier_of(cell, own.checkpoint).items()
+        return {name: self.once(("earlier", name), partial(of, other)) for name, other in found}
 
     def check_prompt(self, name: str, ids: Sequence[int]) -> None:
         """Refuses a prompt with placeholders: the reference would read them as text, and call a healthy live wrong."""

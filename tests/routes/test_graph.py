@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from driftmatrix.checkpoint.dense import dense_spec
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.errors import RouteError
+from driftmatrix.models.weights import Weights
 from driftmatrix.routes.paged.graph.dense import Norm
 from driftmatrix.routes.paged.graph.feeding import empty_past
 from driftmatrix.routes.paged.graph.loading import load_graph
@@ -55,7 +56,7 @@ def rewritten(source, folder, edit):
     weights = load_file(folder / "model.safetensors")
     edit(weights)
     save_file(weights, folder / "model.safetensors")
-    return load_graph(dense_spec(locate(str(folder))), [folder / "model.safetensors"], torch.float32)
+    return load_graph(dense_spec(checkpoint := locate(str(folder))), Weights(checkpoint), torch.float32)
 
 
 def test_a_missing_weight_is_an_error(tiny, tmp_path):
@@ -67,7 +68,7 @@ def test_qwen3_weights_under_a_llama_name_are_refused_as_unused(tiny, tmp_path):
     config = {**json.loads(Path(tiny("qwen3"), "config.json").read_text()), "model_type": "llama"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(RouteError, match=r"6 unused .*k_norm"):
-        load_graph(dense_spec(locate(str(tmp_path))), [Path(tiny("qwen3"), "model.safetensors")], torch.float32)
+        load_graph(dense_spec(locate(str(tmp_path))), Weights(locate(tiny("qwen3"))), torch.float32)
 
 
 def test_norms_survive_values_whose_squares_overflow_fp16():
@@ -83,7 +84,7 @@ def test_rope_angles_stay_in_fp32_in_a_bf16_graph(tiny):
 
 def test_the_graph_passes_torch_export(tiny):
     spec = dense_spec(locate(tiny("qwen3")))
-    graph = load_graph(spec, [Path(tiny("qwen3"), "model.safetensors")], torch.float32)
+    graph = load_graph(spec, Weights(locate(tiny("qwen3"))), torch.float32)
     ids = torch.arange(8)[None]
     inputs = (ids + 9, ids, ids < 6, *empty_past(spec, 1, torch.float32))
     torch.testing.assert_close(torch.export.export(graph, inputs).module()(*inputs), graph(*inputs))

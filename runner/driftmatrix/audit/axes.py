@@ -18,7 +18,9 @@ _NULL_MEANS = {"input": "as written", "width": "own length"}
 _FIRST = (
     "planted",
     "file",
+    "side",
     "model",
+    "adapter",
     "server",
     "engine",
     "prefill",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from driftmatrix.audit.axes import ABSENT
 from driftmatrix.audit.row import Row, is_weak, requests_of, tokens_differ
-from driftmatrix.records.types import Output, RatioRecord, RequestRecord
+from driftmatrix.records.types import BatchShare, Output, RatioRecord, RequestRecord
 
 KV = ("layer", "slot", "state")
 LOGITS = ("logits", "position")
@@ -49,8 +49,18 @@ def worst_ratios(row: Row) -> dict[str, RatioRecord]:
 
 
 def largest(row: Row, names: Iterable[str]) -> float | None:
-    """The largest of the named ratios: infinite where one is not finite, and None where none was measured."""
+    """The largest of the named ratios: infinite where one is not finite, and None where none was measured.
+
+    A batch of rollouts has its mean, unless one rollout by itself is beyond a bound.
+    """
+    batch = row.head.get("batch") if row.head and "logits" in names else None
+    if batch and not any(_size(one) > one["bound"] and row.verdict == "drift" for one in worst_ratios(row).values()):
+        return share_ratio(batch["shares"][0])
     return max((_size(ratio) for name, ratio in worst_ratios(row).items() if name in names), default=None)
+
+
+def share_ratio(share: BatchShare) -> float | None:
+    return share["error"] / share["floor"] if share["error"] is not None and share["floor"] else None
 
 
 def ratio_text(ratio: float | None) -> str:

@@ -13,6 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from driftmatrix.audit.axes import axes_of
+from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figures_table, plots, shares_table
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.detail import detail
 from driftmatrix.audit.figures import KV, LOGITS, figures, largest, ratio_text
@@ -55,6 +56,7 @@ def pieces(audit: Audit) -> Iterator[str]:
         "fixed": {one_line(key): one_line(value) for key, value in axes.fixed.items()},
         "map_scale": MAP_SCALE,
         "rows_at_first": ROWS_AT_FIRST,
+        "plots": plots(audit.rows),
     }
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE),
@@ -78,6 +80,8 @@ def pieces(audit: Audit) -> Iterator[str]:
         cells=cells,
         has_operators=int(any(row.operator for row in audit.rows)),
         missed=[(*miss, spans(numbers)) for miss, numbers in missed_expectations(audit.rows).items()],
+        batches=[(title, figures_table(sides), shares_table(sides)) for title, sides in batches(audit.rows)],
+        batch_notes=(FIGURES_NOTE, SHARES_NOTE),
         not_covered=not_covered(audit.rows),
         parity=PARITY,
         provenance=provenances(audit.rows),
@@ -88,7 +92,7 @@ def pieces(audit: Audit) -> Iterator[str]:
         passages=passages,
         script_data=_script_data,
         style=_source("audit.css"),
-        script=_source("dom.js", "charts.js", "detail.js", "overview.js"),
+        script=_source("dom.js", "charts.js", "detail.js", "overview.js", "rollouts.js"),
     )
 
 

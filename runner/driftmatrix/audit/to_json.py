@@ -62,6 +62,7 @@ def _row(row: Row) -> dict[str, object]:
         "sharpness": live["sharpness"] if live else None,
         "edges": live["edges"] if live else [],
         "suspects": row.suspects,
+        "batch": live.get("batch") if live else None,
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from driftmatrix.audit.axes import Axes, axes_of
+from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figures_table, shares_table
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.figures import around_difference, figures
@@ -32,6 +33,7 @@ def render(audit: Audit) -> str:
         bullets(rest),
         *_section("Results", _results(audit, axes), _LEGEND),
         *_section("Findings", "\n".join(_findings(audit))),
+        *_section("Rollouts", *_batches(audit)),
         *_section("Requests that differ or fail", _requests(audit)),
         *_section("The rival tokens at the first difference", *islice(_rivals(audit), 2 * _SHOWN)),
         *_section("Rerun", *_reruns(audit)),
@@ -76,6 +78,13 @@ def _results(audit: Audit, axes: Axes) -> str:
         )
     results = ("verdict", "evidence", "equal outputs", "first difference", "KV error", "logits error", "stage", "cause")
     return table(["cell", *axes.varying, *results, *["operator"] * named], rows)
+
+
+def _batches(audit: Audit) -> Iterator[str]:
+    for title, sides in batches(audit.rows):
+        yield f"**{markdown(title)}**"
+        for rows, note in ((figures_table(sides), FIGURES_NOTE), (shares_table(sides), SHARES_NOTE)):
+            yield from (table(rows[0], rows[1:]), note) if rows else ()
 
 
 def _cells(finding: Finding) -> str:

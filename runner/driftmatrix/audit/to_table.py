@@ -3,6 +3,7 @@
 from itertools import islice
 
 from driftmatrix.audit.axes import ABSENT, Axes, axes_of
+from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figures_table, shares_table
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.figures import figures
 from driftmatrix.audit.findings import findings
@@ -15,7 +16,7 @@ from driftmatrix.audit.terminal import GAP, Screen, column
 from driftmatrix.audit.text import one_line
 from driftmatrix.verdict import FAILS, HOLDS
 
-_MATCHES = 24
+_MATCHES, _BATCHES = 24, 2
 
 
 def render(audit: Audit, *, colour: bool = False) -> str:
@@ -29,6 +30,7 @@ def render(audit: Audit, *, colour: bool = False) -> str:
         _results(screen, axes, live)
         _findings(screen, audit)
         _matching(screen, audit)
+        _batches(screen, audit)
     for number, row, stated in bringup_cells(audit.rows):
         screen.blank()
         screen.say(f"Bring-up, cell {number} {axes.label(row)}", style="bold")
@@ -84,6 +86,21 @@ def _findings(screen: Screen, audit: Audit) -> None:
         screen.say(group.text or ABSENT, lead=indent if len(group.cells) > margin else f"{group.cells:>{margin}}{GAP}")
         for probe, answer in group.probes:
             screen.say(f"{probe}: {answer}", lead=f"{indent}- ")
+
+
+def _batches(screen: Screen, audit: Audit) -> None:
+    """Shows the first few batches of rollouts. audit.md has them all."""
+    found = list(batches(audit.rows))
+    for title, sides in found[:_BATCHES]:
+        screen.blank()
+        screen.say(f"Rollouts in {title}", style="bold")
+        for table, note in ((figures_table(sides), FIGURES_NOTE), (shares_table(sides), SHARES_NOTE)):
+            if table:
+                columns = enumerate(zip(*table, strict=True))
+                screen.table([column(name, values, right=at > 0) for at, (name, *values) in columns], optional=[])
+                screen.say(note, style="dim")
+    if found[_BATCHES:]:
+        screen.say(f"audit.md has {len(found) - _BATCHES} more batches.", style="dim")
 
 
 def _matching(screen: Screen, audit: Audit) -> None:

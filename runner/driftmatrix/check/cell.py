@@ -9,6 +9,7 @@ from itertools import islice
 
 import torch
 
+from driftmatrix.check.batch import Batch
 from driftmatrix.check.findings import Finding, failure
 from driftmatrix.check.more import with_more_evidence
 from driftmatrix.check.pool import Pool
@@ -32,7 +33,7 @@ from driftmatrix.records.types import EdgeRecord, Provenance
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.reference.reference import ModelReference
 from driftmatrix.reference.weight_grid import with_live_grid
-from driftmatrix.routes.abilities import Observes
+from driftmatrix.routes.abilities import HoldsRollouts, Observes
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import state
 from driftmatrix.trace import Request, Trace
@@ -61,22 +62,30 @@ def _checked(cases: "_Cases", served: Served, provenance: Provenance) -> CellRes
     """Judges and explains what was served, against the precision of the route's cell."""
     route = cases.route
     reference = _with_found_grid(cases.reference, route, served)
-    kept = keep_worst(served, reference, cases.pool)
+    batch = Batch(rollouts, reference, route.session) if (rollouts := route.offers(HoldsRollouts)) else None
+    kept = batch.kept if batch else keep_worst(served, reference, cases.pool)
     reference = replace(_sized(reference, route, kept), requests=kept.read)
     cases = replace(cases, reference=reference)
 
     results = [*kept.failed, *cases.checked(kept.runs)]
     results = with_more_evidence(route, results, cases.pool, cases.checked) if served.may_ask_for_more else results
-    results = [cases.pool.added_to(result) for result in results]
+    results = batch.judged(results) if batch else [cases.pool.added_to(result) for result in results]
     results, traffic_notes = summed_up(served.traffic, route, results, partial(judge_against, reference))
-    results = with_searches(results, cases.worst_runs, cases.judged, cases.saw_modules)
+    results = with_searches(
+        results, cases.worst_runs, cases.judged, cases.saw_modules, batch.unlisted() if batch else ()
+    )
 
     notes = [*route.notes(), *traffic_notes, *filter(None, [served.no_room])]
     notes += [state("note.streamed")] * reference.cannot_decode
     provenance = provenance | {"precision": provenance["precision"] | _precisions(reference) | quantized(reference)}
-    not_applied, read = (*route.not_applied, *["input"] * bool(served.no_room)), len(results) + kept.others.total()
+    not_applied, read = (
+        (*route.not_applied, *["input"] * bool(served.no_room)),
+        len(results) + kept.others.total() + kept.unlisted,
+    )
     result = CellResult(results, tuple(notes), not_applied, provenance, served.seconds, read, edges=_edges(route, kept))
-    return with_quantization(_listed(result, served, kept, cases.pool), route.session, reference, cases.worst_runs)
+    return with_quantization(
+        _listed(result, served, kept, batch or cases.pool), route.session, reference, cases.worst_runs
+    )
 
 
 @dataclass(frozen=True)
@@ -150,11 +159,14 @@ def _sized(reference: ModelReference, route: Route, kept: Kept) -> ModelReferenc
     return reference if route.decodes_with_reference else reference.for_tokens(tokens)
 
 
-def _listed(result: CellResult, served: Served, kept: Kept, pool: Pool) -> CellResult:
+def _listed(result: CellResult, served: Served, kept: Kept, pool: Pool | Batch) -> CellResult:
     """Requests are listed as they were sent. A recording's are listed with the worst first, and counted."""
     if not served.is_recording:
         return result
     ranked = sorted(result.requests, key=lambda one: (-urgency(one)[0], one.severity), reverse=True)
+    if isinstance(pool, Batch):
+        notes = (*pool.notes(ranked[0].verdict == "drift"), *result.notes)
+        return replace(result, requests=ranked, notes=notes, worst_first=True, batch=pool.record())
     counts = [kept.counts([one.verdict for one in ranked], pool)] * (result.read > 1)
     return replace(result, requests=ranked, notes=(*counts, *result.notes), worst_first=True)
 
@@ -171,7 +183,9 @@ def record_cell(route: Route, keep: Callable[[int, Request, Trace], str]) -> Cel
             for trace in runs.distinct:
                 check_trace(trace, request, route.session.weights.shape)
             if paths := [keep(index, request, trace) for trace in runs.distinct]:
-                said = state("recorded_only", model=route.cell.model, precision=route.cell.claim)
+                said = state(
+                    "recorded_only", model=route.cell.model, adapter=route.cell.adapter, precision=route.cell.claim
+                )
                 result = RequestResult(
                     request, (Finding("inconclusive", said, (said,)),), figures={"trace_files": paths}
                 )

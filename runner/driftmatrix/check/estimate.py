@@ -10,7 +10,7 @@ from driftmatrix.models.continuation import READS
 from driftmatrix.models.shortcut import lacks_arithmetic
 from driftmatrix.plan.cell import Cell
 from driftmatrix.reference.forcing import MOST_LOGITS
-from driftmatrix.routes.abilities import Recording
+from driftmatrix.routes.abilities import HoldsRollouts, Recording
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import Statement, state
 
@@ -49,7 +49,10 @@ def estimate(routes: Sequence[Route]) -> Statement | None:
 def _tokens(route: Route) -> tuple[int, int, int]:
     """The number of tokens in all of the cell's prompts, in all of its outputs, and in its longest output."""
     if recording := route.offers(Recording):
-        sizes = [(len(request.ids), request.output) for request, _ in recording.recorded()]
+        if batch := route.offers(HoldsRollouts):  # whose requests cannot be made before its sampler is found
+            sizes = [(len(one.prompt), len(one.output)) for one in batch.rollouts()]
+        else:
+            sizes = [(len(request.ids), request.output) for request, _ in recording.recorded()]
         outputs = [output for _, output in sizes]
         return sum(prompt for prompt, _ in sizes), sum(outputs), max(outputs, default=0)
     cell = route.cell

@@ -38,6 +38,8 @@ def preflight(cells: Sequence[Cell], here: bool, fetches: bool = True) -> dict[C
         route = route_of(cell)
         if cell.quant.source:
             route.session.once(("supported", cell.quant.source), partial(check_supported, source_of(cell)))
+        if fetches and (cell.adapter or cell.earlier):
+            route.session.once(("fits", cell.earlier), partial(_check_weights, cell, route.session))
         loads[cell] = route.check(here)
         tokens, name = route.longest_prompt()
         if cell.input is None:
@@ -75,11 +77,20 @@ def still_hold(records: Sequence[Record]) -> list[bool]:
 
 def _routes() -> Callable[[Cell], Route]:
     @cache
-    def session(model: str, revision: str | None) -> Session:
-        check_supported(checkpoint := locate(model, revision))
+    def session(model: str, revision: str | None, adapter: str | None) -> Session:
+        check_supported(checkpoint := locate(model, revision, adapter))
         return Session.of(checkpoint)
 
-    return lambda cell: make_route(cell, session(cell.model, cell.model_revision))
+    return lambda cell: make_route(cell, session(*cell.weights))
+
+
+def _check_weights(cell: Cell, session: Session) -> None:
+    """Each adapter must fit the model, and each earlier checkpoint must have the model's shape."""
+    session.weights.check_adapter()
+    for name, other in session.earlier(cell).items():
+        other.check_adapter()
+        if other.size != session.weights.size:
+            raise InputError(f"earlier={name}: it has other weights than model={cell.model}. Give one of the same run.")
 
 
 def _torch_devices(cell: Cell) -> list[tuple[str, str]]:

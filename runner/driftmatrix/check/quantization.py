@@ -94,10 +94,11 @@ def _against_source(
     limit = getattr(reference.oracle_model().config, "max_position_embeddings", None)
     texts = [text[:limit] for text in texts]
     conversion = session.once(
-        ("conversion", cell.quant.source), lambda: compare_with_source(session.weights, source, texts[0], device)
+        ("conversion", cell.quant.source),
+        lambda: compare_with_source(session.weights.adapted(None), source, texts[0], device),
     )
     claim = reference.weights.claim
     ours = reference.weights.under(replace(claim, settled=bool(claim.weights)))
-    models = [weights.oracle(reference.oracle_dtype, device) for weights in (source, ours)]
+    models = [weights.oracle(reference.oracle_dtype, device) for weights in (source.adapted(ours.adapter), ours)]
     pairs = ([run_pass(model, text, keep=min(len(text), _POSITIONS))[0] for model in models] for text in texts)
     return conversion, cost_of(((truth, logits) for truth, logits in pairs), reference.tokenizer.size)

@@ -85,6 +85,7 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "provenance": result.provenance,
         "seconds": {"total": round(seconds, 3), "live": round(result.live_seconds, 3)},
         "extensions": {},
+        "batch": result.batch,
     }
 
 

@@ -97,14 +97,17 @@ def _of_probes(answers: Mapping[str, Answer], verdict: Verdict) -> Iterator[Find
 
 def _result(case: Case, runs: Runs, findings: Sequence[Finding], answers: Mapping[str, Answer]) -> RequestResult:
     outputs = [(trace, case.reference.expected(case.request, trace)) for trace in runs.distinct]
-    differences = [first_difference(live.tokens, own.tokens or ()) for live, own in outputs if live.tokens]
+    is_compared = bool(case.judgement.evidence) and not case.request.given
+    differences = [
+        first_difference(live.tokens, own.tokens or ()) for live, own in outputs if live.tokens and is_compared
+    ]
     equal = all(live.text == own.text if live.tokens is None else live.tokens == own.tokens for live, own in outputs)
     return RequestResult(
         case.request,
         tuple(findings),
         tuple(case.judgement.evidence),
         min(differences, key=_order, default=None),
-        equal if case.judgement.evidence else None,
+        equal if is_compared else None,
         {name: replace(answer, rerun=None) for name, answer in answers.items()},
         tuple(case.judgement.ratios),
         severity(case.judgement),

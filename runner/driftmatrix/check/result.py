@@ -10,7 +10,7 @@ from driftmatrix.check.findings import Decision, Finding, decide
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.ratio import Ratio, excess
-from driftmatrix.records.types import EdgeRecord, Judged, Provenance, Sharpness
+from driftmatrix.records.types import BatchRecord, EdgeRecord, Judged, Provenance, Sharpness
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request
 from driftmatrix.verdict import VERDICTS, Evidence, Verdict
@@ -18,6 +18,7 @@ from driftmatrix.verdict import VERDICTS, Evidence, Verdict
 _DETAIL = ("oracle_picks", "unsettled", "from_shape", "note.rounding", "note.one_request")
 _ONCE_NAMED = ("replay", "note.modules", "fault.prefill_shape", "fault.handover", "fault.decode", "fault.head")
 _OF_A_PASS = ("note.modules", "note.sharpness")
+_OF_A_BATCH = ("beneath.together", "within.batch", "beyond.batch", "sides.differ", "sides.declared", "sides.undecided")
 Severity = tuple[int, bool, float]
 """A sort key that is larger for a worse request."""
 
@@ -75,6 +76,7 @@ class CellResult:
     """Whether `requests` are already sorted with the worst first."""
     edges: tuple[EdgeRecord, ...] = ()
     judged: Judged | None = None
+    batch: BatchRecord | None = None
 
     @property
     def passes(self) -> bool:
@@ -132,7 +134,8 @@ class CellResult:
             others.pop(note.kind, None)
         named = [state("of_request", name=one.request.name, said=note) for one, note in others.values()]
         notable = self.worst_first or leader.first_difference is not None or leader.verdict in ("drift", "inconclusive")
-        whose = [state("in_request", name=leader.request.name)] * (notable and self.read > 1)
+        of_batch = bool(self.batch and leader.decision.reason and leader.decision.reason.kind in _OF_A_BATCH)
+        whose = [state("in_request", name=leader.request.name)] * (notable and self.read > 1 and not of_batch)
         notes = [*leader.decision.notes, *named, *self.notes]
         notes += [state("note.sharpness", **self.sharpness)] if self.sharpness else []
         return [*whose, *leader.decision.said, *self._beside_the_table(), *notes]

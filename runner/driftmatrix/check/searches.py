@@ -1,8 +1,8 @@
 """The searches that cost too much for every request, and so are made once for a cell, on its worst."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, starmap
 
 from driftmatrix.check.findings import Finding, failure, note
 from driftmatrix.check.result import RequestResult, urgency
@@ -15,11 +15,12 @@ from driftmatrix.explain.operators import Inspection, inspect, report
 from driftmatrix.explain.phase import phase_of
 from driftmatrix.explain.sharpness import sharpness
 from driftmatrix.explain.undeclared import undeclared
+from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.sites import NoLayoutError
 from driftmatrix.routes.abilities import Observes
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import state
-from driftmatrix.trace import Request, Trace
+from driftmatrix.trace import Exchange, Request, Trace
 from driftmatrix.trace.sites import same_trace
 from driftmatrix.verdict import Stage
 
@@ -27,7 +28,7 @@ Judged = Callable[[Request, Trace], Case]
 Inspected = Callable[[Case, Inspection], dict[str, object] | None]
 """Called with the run whose modules were judged. It may return more fields for the request's record."""
 
-_IN_NO_MODULE = ("sampling", "prompt_ids", "weight_quantized")
+_IN_NO_MODULE = ("sampling", "prompt_ids", "weight_quantized", "adapter", "stale_weights")
 """Causes that, once they are named without activations, lie outside the model or in all of its matrices."""
 _ONLY_STORED: tuple[str, ...] = (
     "missing_slots",
@@ -49,9 +50,16 @@ _MOST_TOKENS = 256
 
 
 def with_searches(
-    results: Sequence[RequestResult], runs: Mapping[Request, Trace], judged: Judged, inspected: Inspected
+    results: Sequence[RequestResult],
+    runs: Mapping[Request, Trace],
+    judged: Judged,
+    inspected: Inspected,
+    unlisted: Iterable[Exchange] = (),
 ) -> list[RequestResult]:
-    """The results, with what the searches add to the worst. Among equals, one with activations is preferred."""
+    """The results, with what the searches add to the worst. Among equals, one with activations is preferred.
+
+    `unlisted` are further requests, which a search may take as evidence.
+    """
     ranked = sorted((one for one in results if one.verdict != "error" and one.request in runs), key=_rank)
     if not ranked:
         return list(results)
@@ -61,7 +69,9 @@ def with_searches(
     failures: list[str] = []
 
     def from_output(blames_modules: bool) -> Finding | None:
-        others = (judged(one.request, runs[one.request]) for one in ranked if one is not worst)
+        others = starmap(
+            judged, chain(((one.request, runs[one.request]) for one in ranked if one is not worst), unlisted)
+        )
         is_open = result.decision.cause_name in (None, "unexplained") and not result.decision.operator
         return _from_output(case, search_output(case, others, blames_modules, failures)) if is_open else None
 
@@ -80,13 +90,14 @@ def with_searches(
         has_failed = case.judgement.verdict in ("drift", "inconclusive") and result.verdict != "noise"
         if may_show and observed and not case.judgement.slots and has_failed:
             result = result.adding(from_output(True))
-        if result.verdict == "drift" and result.decision.stage == "unexplained" and not case.judgement.slots:
+        has_phases = case.cell.side != "trainer" and not case.judgement.slots  # a trainer makes one pass
+        if result.verdict == "drift" and result.decision.stage == "unexplained" and has_phases:
             alike = (one for one in ranked if one is not worst and one.verdict == worst.verdict)
             cases = [case, *(judged(one.request, runs[one.request]) for one in islice(alike, _STAGED - 1))]
             result = result.adding(_staged(result, cases))
         if cause := result.decision.cause:
             result = result.adding(note(undeclared(case, cause)))
-        if result.verdict in ("noise", "exact"):
+        if result.verdict in ("noise", "exact") and not case.request.given:  # one rollout says little of its batch
             result = result.adding(Finding(sharpness=sharpness(case)))
         if (passed_over := sum(one is not worst for one in shown)) and case.cell.activations is not False:
             result = result.adding(note(state("note.one_request", count=passed_over)))
@@ -109,7 +120,8 @@ def _from_output(case: Case, searched: Searched) -> Finding | None:
         pointed = state("suspects", paths=suspects, passes=case.judgement.verdict != "drift")
         return Finding(notes=(pointed,), suspects=suspects) if suspects else None
     assert case.judgement.steps
-    reason = state("beneath", ratio=case.judgement.steps.ratios()[0].ratio, fall=cause.parameters["fall"])
+    ratio, fall = case.judgement.steps.ratios()[0].ratio, cause.parameters["fall"]
+    reason = state("beneath", ratio=ratio, fall=fall) if fall >= PROJECTION.fall else state("beneath.together")
     said, stage, operator = (reason, cause.stated), _stage_of(case, cause, searched.operator), searched.operator
     return Finding("drift", reason, said, stage=stage, cause=cause, operator=operator, suspects=suspects, explains=True)
 
@@ -123,7 +135,7 @@ def _stage_of(case: Case, cause: Diagnosis, operator: str | None) -> Stage:
 
 
 def _staged(result: RequestResult, cases: Sequence[Case]) -> Finding | None:
-    found = None if result.decision.cause_name in ("sampling", "prompt_ids") else phase_of(cases)
+    found = None if result.decision.cause_name in ("sampling", "prompt_ids", "token_shift") else phase_of(cases)
     return Finding("drift", found[1], (), (found[1],), stage=found[0]) if found else None
 
 

@@ -7,6 +7,7 @@ from driftmatrix.check.findings import Finding
 from driftmatrix.check.result import RequestResult
 from driftmatrix.check.workloads import Traffic
 from driftmatrix.errors import RouteError
+from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.routes.abilities import Warms
 from driftmatrix.routes.route import Route
@@ -26,22 +27,33 @@ def summed_up(
     if traffic is None:
         return results, []
     cached = {request: _cached(runs.distinct[0]) for request, runs in traffic.served.items() if runs.distinct}
-    warm = [count for request, count in cached.items() if request.shares]
+    warm = [count for request, count in cached.items() if request.shares and request not in traffic.switched]
     hits = sum(map(bool, warm))
     notes = [state("note.hits", hits=hits, warm=len(warm), reported=any(count is not None for count in warm))]
     if route.cell.workload == "long":
         sizes = [_size(judge(request, traffic.served[request].distinct[0])) for request in cached]
         notes += filter(None, [_trend(list(cached), sizes)])
     drifting = [one for one in results if one.verdict == "drift"]
-    were_warm = all(cached.get(one.request, 0) != 0 and one.request.shares for one in drifting)
-    if were_warm and all(_passes_cold(route, one.request, results, judge) for one in drifting):
+    if all(one.request in traffic.switched and _passes_cold(route, one.request, (), judge) for one in drifting):
+        results = [
+            one.adding(_shared_cache(traffic, one.request) if one.verdict == "drift" else None) for one in results
+        ]
+    elif all(cached.get(one.request, 0) != 0 and one.request.shares for one in drifting) and all(
+        _passes_cold(route, one.request, results, judge) for one in drifting
+    ):
         only_warm = Finding(said=(state("only_warm", confirmed=bool(hits)),))
         results = [one.adding(only_warm if one.verdict == "drift" else None) for one in results]
+    notes += [state("note.switched", other=other) for other in list(traffic.switched.values())[:1]]
     no_hit = route.cell.workload != "long" and set(warm) == {0}
     if reason := traffic.untested or (state("no_hit") if no_hit else None):
         untested = Finding("inconclusive", reason, (reason,))
         results = [one.adding(untested if one.request.shares else None) for one in results]
     return results, notes
+
+
+def _shared_cache(traffic: Traffic, request: Request) -> Finding:
+    cause = Diagnosis("adapter", state("adapter.shared_cache", other=traffic.switched[request]))
+    return Finding("drift", cause.detail, (cause.stated,), stage="producer", cause=cause, explains=True)
 
 
 def _cached(trace: Trace) -> int | None:

@@ -9,7 +9,7 @@ from driftmatrix.errors import RouteError
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.plan.names import TURN_TOKENS, TURNS
 from driftmatrix.prompts.chats import rendered
-from driftmatrix.routes.abilities import Cancels, Warms
+from driftmatrix.routes.abilities import Cancels, SwitchesAdapters, Warms
 from driftmatrix.routes.route import Route
 from driftmatrix.statement import Statement
 from driftmatrix.trace import Exchange, Request, Trace
@@ -24,6 +24,8 @@ class Traffic:
     served: dict[Request, Runs] = field(default_factory=dict)
     untested: Statement | None = None
     """Why the workload did not do what it is for."""
+    switched: dict[Request, Statement] = field(default_factory=dict)
+    """The requests whose prompt live had just served under another adapter, and that adapter."""
     _seen: list[tuple[int, ...]] = field(default_factory=list)
 
     def named(self, request: Request, role: str) -> Request:
@@ -72,7 +74,8 @@ def _others(requests: Sequence[Request], index: int) -> Iterator[int]:
 def _prefix(traffic: Traffic, requests: Sequence[Request]) -> None:
     block = traffic.route.cell.workload_block
     if traffic.route.form == "chat":  # its template decides where a prompt parts
-        return _repeat(traffic, requests)
+        _repeat(traffic, requests)
+        return _alternate_adapters(traffic, requests)
     for index, request in enumerate(requests):
         edge, tail = (len(request.ids) - 3) // block * block, _others(requests, index)
         if edge < block:
@@ -90,7 +93,16 @@ def _prefix(traffic: Traffic, requests: Sequence[Request]) -> None:
             else:
                 role = "near"
             traffic.send(parted, f"parts {role} a block's edge")
-    return None
+    return _alternate_adapters(traffic, requests)
+
+
+def _alternate_adapters(traffic: Traffic, requests: Sequence[Request]) -> None:
+    """A cache must not serve one adapter's K and V to another. The prompts are new, so the other's are the first."""
+    switching = traffic.route.offers(SwitchesAdapters)
+    for request in requests:
+        fresh = traffic.route.sendable(replace(request, ids=(*request.ids[:1], *request.ids[3:]), messages=None))
+        if switching and (other := switching.under_another_adapter(replace(fresh, output=1))):
+            traffic.switched[traffic.send(replace(fresh, expect=None), "after another adapter")[0]] = other
 
 
 def _reply_to(traffic: Traffic, request: Request, trace: Trace, said: Iterator[int]) -> Request:

@@ -1,13 +1,10 @@
 """Chooses the requests to explain. Of a long recording it judges all, and keeps only the worst."""
 
 import heapq
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-
-from tqdm import tqdm
 
 from driftmatrix.check.findings import failure
 from driftmatrix.check.pool import Pool
@@ -16,6 +13,7 @@ from driftmatrix.check.runs import Runs
 from driftmatrix.check.serving import Served
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.tokens import first_difference
+from driftmatrix.progress import counted
 from driftmatrix.reference.forcing import in_batches
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.reference.reference import LARGE, ModelReference
@@ -38,10 +36,12 @@ class Kept:
     """The first request that could not be judged, if any. Later ones are counted in `others`."""
     longest: int = 0
     """The most tokens that live read for any one request."""
+    unlisted: int = 0
+    """How many rollouts were judged only as a part of their batch."""
 
     @property
     def read(self) -> int:
-        return len(self.runs) + len(self.failed) + self.others.total()
+        return len(self.runs) + len(self.failed) + self.others.total() + self.unlisted
 
     def counts(self, kept: list[Verdict], pool: Pool) -> Statement:
         """`kept` has the final verdicts of the requests that were kept."""
@@ -71,7 +71,7 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
     others: Counter[tuple[Verdict, str, bool]] = Counter()
     parting: tuple[Request, Runs] | None = None
     failed: list[RequestResult] = []
-    entries = tqdm(served.runs(), str(reference.cell.file), total, unit="request", mininterval=2, file=sys.stderr)
+    entries = counted(served.runs(), str(reference.cell.file), "request", total, delay=0)
     for number, (request, runs) in enumerate(looking_ahead(reference, entries)):
         try:
             judgement = judge_against(reference, request, runs.distinct[0], stepwise=False)

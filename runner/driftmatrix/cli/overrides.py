@@ -42,6 +42,8 @@ def _values(key: str, text: str, kind: Kind) -> list[Any]:
         )
     if key in _SEQUENCES and re.fullmatch(r"\d+(,\s*\d+)+", text):
         raise InputError(f"{key}={text}: the commas make an axis of single numbers. Write '{key}=[{text}]'.")
+    if key == "earlier" and not text.startswith(("[", "'", '"')) and not _exists(text):
+        return [text.split(",")]  # which are all tried in one cell
     if kind is OPTION and not re.search(r"[\[('\"]", text):  # Hydra's grammar takes no path with a space, or in Korean
         return [None if word == "null" else Unquoted(word) for word in map(str.strip, text.split(","))]
     if kind.is_text and not text.startswith(("'", '"', "choice(")) and not (kind.is_list and text.startswith("[")):

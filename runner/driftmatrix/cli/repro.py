@@ -11,7 +11,6 @@ import torch
 from driftmatrix.audit.merge import Audit, load_audit
 from driftmatrix.audit.row import Row, live_rows, passes
 from driftmatrix.audit.text import visible
-from driftmatrix.checkpoint.locate import locate
 from driftmatrix.cli.invocation import Invocation, read_invocation
 from driftmatrix.cli.output import show, tell
 from driftmatrix.cli.planning import plan_alone
@@ -24,6 +23,7 @@ from driftmatrix.plan.kinds import whole
 from driftmatrix.plan.matrix import Axes
 from driftmatrix.plan.route_options import OPTION_PREFIX
 from driftmatrix.plan.shell import literal
+from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records.types import Record
 from driftmatrix.repro.folder import PROMPTS, Reproducer, check_folder, write_reproducer
 from driftmatrix.repro.make import as_recorded, prompts_in, shrunk
@@ -90,7 +90,7 @@ def _made(
     if recorded.file or "planted" in record["cell"]:
         cell = recorded.but(**{key: invocation.shell[key][0] for key in invocation.shell if key in CELL_KEYS})
         needs_model = record["operator"] and recorded.file
-        session = Session.of(locate(cell.model, cell.model_revision), scratch) if needs_model else None
+        session = Session.of(checkpoint_of(cell), scratch) if needs_model else None
         return as_recorded(record, cell, session, tell)
     axes = _axes(recorded, invocation)
     if prompts := prompts_in(record):
@@ -98,7 +98,7 @@ def _made(
         axes |= {"prompts": [str(scratch / PROMPTS)], "input": [None], "requests": [len(prompts)]}
     plan = plan_alone(replace(invocation, shell=axes), None)
     (cell,) = plan.cells
-    session = Session.of(locate(cell.model, cell.model_revision), scratch, plan.settings.reuse_mb)
+    session = Session.of(checkpoint_of(cell), scratch, plan.settings.reuse_mb)
     route = make_route(cell, session)
     route.check(here=True)
     prompts = prompts or tuple(request.ids for request in route.requests())

@@ -9,7 +9,6 @@ import torch
 from driftmatrix.audit.formats import write_audit
 from driftmatrix.audit.merge import load_audit
 from driftmatrix.check.preflight import preflight
-from driftmatrix.checkpoint.locate import locate
 from driftmatrix.cli.invocation import read_invocation
 from driftmatrix.cli.output import show, tell
 from driftmatrix.cli.planning import plan_alone
@@ -18,6 +17,7 @@ from driftmatrix.paths import local
 from driftmatrix.plan.declare import Key
 from driftmatrix.plan.keys import KEYS
 from driftmatrix.plan.kinds import choice, optional, several, whole
+from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records import store
 from driftmatrix.records.ownership import is_taken, refuse_taken
 from driftmatrix.secret import scrubbed
@@ -85,7 +85,7 @@ def selftest(words: Sequence[str]) -> int:
         if store.record_paths(out):
             raise InputError(f"out={out} already holds a run, and a self-test does not resume. Choose another folder.")
         refuse_taken(out, filter(is_taken, [out / "selftest.txt"]))
-        session = Session.of(locate(cell.model, cell.model_revision), out, settings.reuse_mb)
+        session = Session.of(checkpoint_of(cell), out, settings.reuse_mb)
         command = scrubbed(
             shlex.join(["driftmatrix", "selftest", *(w for w in words if not w.startswith(("out=", "run=")))])
         )

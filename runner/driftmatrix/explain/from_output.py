@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes import CATALOGUE, Cause, noting
+from driftmatrix.explain.causes import CATALOGUE, PACKING, Cause, noting, search
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.diagnosis import Diagnosis, named
 from driftmatrix.explain.evidence.cache import wrong_span
+from driftmatrix.explain.evidence.many import Many
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.explain.glance import Glance
 from driftmatrix.explain.hypothesis import Fit, equally_best, resembles
+from driftmatrix.explain.in_many import search_many
 from driftmatrix.explain.in_one_layer import LayerScreen
 from driftmatrix.explain.phase import first_token
 from driftmatrix.explain.places import enclosing, is_inside, place_of, sublayers
@@ -34,10 +36,14 @@ _GROSS = 0.15
 """From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
 _STEPS, _REQUESTS = 96, 16
 """The backward passes cover the worst requests, until those have so many steps or are so many."""
+_KEPT = 24
+"""Among so many rollouts, the worst first, are the earliest that drift."""
 _TRIED, _LISTED = 3, 3
 """The suspects that hypotheses are tried in, and those that are reported."""
 
-_CAUSES = [cause for cause in CATALOGUE if cause.effort > Effort.EVERY_REQUEST]
+_CAUSES = [
+    cause for cause in CATALOGUE if cause.effort > Effort.EVERY_REQUEST and not cause.pooled and cause is not PACKING
+]
 _ROUNDING = [cause for cause in _CAUSES if cause.last_resort and not cause.in_config]
 _MISPLACED = [cause for cause in _CAUSES if cause.effort >= Effort.GROSS and cause not in _ROUNDING]
 _USUAL = [cause for cause in _CAUSES if cause not in (*_ROUNDING, *_MISPLACED)]
@@ -52,9 +58,10 @@ class Searched:
 
 def search_output(case: Case, others: Iterable[Case], blames_modules: bool, failures: list[str]) -> Searched:
     """`others` are the cell's other requests, the worst first."""
-    if not output_may_tell(case):
+    if not (case.judgement.steps and case.judgement.by_size) or case.route.offers(Replays) is not None:
         return Searched()
-    return _Search(Projection(case), iter(others), blames_modules, failures).run()
+    longer = _Search(Projection(case), iter(others), blames_modules, failures)
+    return longer.in_other_weights() or longer.in_packing() or (longer.run() if output_may_tell(case) else Searched())
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,29 @@ class _Search:
     blames_modules: bool
     failures: list[str]
     _seen: list[Projection] = field(default_factory=list)
+
+    def in_other_weights(self) -> Searched | None:
+        cell = self.evidence.case.cell
+        if not (cell.adapter or cell.earlier) or not (
+            best := search_many(Many(self.evidence, self._witnesses), self.failures)
+        ):
+            return None
+        return Searched(named(best, fall=best[0].fall, equal=True), best[0].hypothesis.module)
+
+    def in_packing(self) -> Searched | None:
+        """It is tried on the drifting requests with the fewest sequences before them, as each costs a pass."""
+        if self.evidence.case.judgement.verdict != "drift" or not self.evidence.case.request.given:
+            return None
+        alike = (
+            one
+            for one in chain([self.evidence], islice(self._witnesses(), _KEPT))
+            if one.case.judgement.verdict == "drift"
+        )
+        packed = [one for one in alike if one.case.request.packed_after]
+        for one in sorted(packed, key=lambda one: len(one.case.request.packed_after))[:_WITNESSES]:
+            for fits in search(Clues(one.case, one, Effort.DRIFT, failures=self.failures), [PACKING]):
+                return Searched(named(fits, fall=fits[0].fall))
+        return None
 
     def run(self) -> Searched:
         case, effort = self.evidence.case, self._effort()
@@ -86,11 +116,12 @@ class _Search:
 
     def _witnesses(self) -> Iterator[Projection]:
         """The other requests that have logprobs. Each is judged only once it is needed."""
-        yield from list(self._seen)
-        for other in self._others:
-            if other.judgement.steps and other.judgement.by_size:
-                self._seen.append(Projection(other))
-                yield self._seen[-1]
+        judged = (Projection(other) for other in self._others if other.judgement.steps and other.judgement.by_size)
+        for index in count():
+            self._seen.extend(islice(judged, index == len(self._seen)))
+            if index == len(self._seen):
+                return
+            yield self._seen[index]
 
     @cached_property
     def _pointing(self) -> Pointing | None:

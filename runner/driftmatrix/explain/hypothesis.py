@@ -149,7 +149,7 @@ def confirm(hypothesis: Hypothesis, evidence: Evidence) -> Fit | None:
     return Fit(hypothesis, said, remainder, fall) if said else None
 
 
-def equally_best(fits: list[Fit], left: Callable[[Fit], float]) -> list[Fit]:
+def equally_best(fits: list[Fit], left: Callable[[Fit], float], within: float = _AS_GOOD) -> list[Fit]:
     """Those that leave about the least error, in the order given, which is that of the catalogue."""
     least = min(map(left, fits), default=0)
-    return [fit for fit in fits if left(fit) <= _AS_GOOD * least]
+    return [fit for fit in fits if left(fit) <= within * least]

@@ -49,6 +49,20 @@ class _Projection(NamedTuple):
 PROJECTION = _Projection()
 
 
+class _Pooled(NamedTuple):
+    """For evidence that is added up over many requests. `benchmarks/rollouts.py` measures both on healthy runs."""
+
+    sigmas: float = 5.0
+    """Standard errors by which live's error must point towards other weights."""
+    against: float = 3.0
+    """Standard errors by which a hypothesis must make the error larger to be given up early."""
+    ratio: float = 2.0
+    """The bound on the mean error of a batch of rollouts, in times the floor's."""
+
+
+POOLED = _Pooled()
+
+
 class _Pointing(NamedTuple):
     """How steadily the error must lean along one module's gain, in standard errors. None of these decides a verdict."""
 

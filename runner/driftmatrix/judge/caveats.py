@@ -6,14 +6,11 @@ from dataclasses import replace
 
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.statement import Statement, state
-from driftmatrix.trace import Trace
+from driftmatrix.trace import Request, Trace
 
 
-def with_caveats(judgement: Judgement, live: Trace, spellings: Sequence[str], warm: bool = False) -> Judgement:
-    """`spellings` are the texts that a server may give for live's ids, the plainest first; none without a tokenizer.
-
-    `warm` says that the request was meant to hit a cache.
-    """
+def with_caveats(judgement: Judgement, request: Request, live: Trace, spellings: Sequence[str]) -> Judgement:
+    """`spellings` are the texts that a server may give for live's ids, the plainest first; none without a tokenizer."""
     judgement = judgement.noting(live.lessened)
     if live.unread:
         judgement = judgement.noting(state("note.unread", names=live.unread))
@@ -23,11 +20,13 @@ def with_caveats(judgement: Judgement, live: Trace, spellings: Sequence[str], wa
         null = state("null_logprob", step=live.unscored)
         is_drift = judgement.verdict == "drift"
         judgement = judgement.noting(null) if is_drift else replace(judgement, verdict="inconclusive", reason=null)
-    elif live.top and (empty := sum(not listed for listed in live.top)):
+    elif live.top and not request.given and (empty := sum(not listed for listed in live.top)):
         judgement = judgement.noting(state("note.logprobs", count=empty, total=len(live.top)))
     if live.served and (cached := live.served["cached_tokens"]):
         judgement = _withheld(judgement) if live.cold else judgement
-        judgement = judgement.noting(None if warm else state("note.cached", count=cached, cold=live.cold))
+        judgement = judgement.noting(
+            None if request.in_workload else state("note.cached", count=cached, cold=live.cold)
+        )
     if spellings and live.text and not any(_spells(live.text, spelt) for spelt in spellings):
         judgement = _withheld(judgement).noting(state("note.text", text=live.text[:40], spelt=spellings[0][:40]))
     return judgement

@@ -142,7 +142,7 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
     ):
         unfit = yardstick.judge.without_floor(state("far.not_finite", where=place))
         return Judgement(*(_broken(live, forced) or ("inconclusive", unfit)), evidence, yardstick)
-    yardstick = _with_processing(live, request.declared, yardstick)
+    yardstick = _with_processing(live, request, yardstick)
     steps = step_errors(live, yardstick)
     ratios = [*(slots.ratios(yardstick.experts) if slots else ()), *(steps.ratios(yardstick.experts) if steps else ())]
     ratios += state_ratios(states)
@@ -161,14 +161,14 @@ def judge(request: Request, live: Trace, reference: Trace, yardstick: Yardstick 
         measured = _under_ceiling(measured)
     elif (measured := weighed(measured)).verdict != "drift":
         measured = _in_an_excerpt(measured, live) or measured
-    if request.sampler and measured.verdict != "drift":
+    if request.sampler and not request.given and measured.verdict != "drift":
         return _with_choices(measured, live.tokens[: live.assumed], request.sampler)
     return measured
 
 
-def _with_processing(live: Trace, sampler: Sampler | None, yardstick: Yardstick) -> Yardstick:
+def _with_processing(live: Trace, request: Request, yardstick: Yardstick) -> Yardstick:
     """The yardstick for the kind of logprobs that live's fit best. Raw ones are taken unless another is clearly it."""
-    oracle, floor = yardstick.oracle.logits, yardstick.floor.logits
+    oracle, floor, sampler = yardstick.oracle.logits, yardstick.floor.logits, request.declared
     if not (sampler and any(live.top or ())) or oracle is None or floor is None:
         return yardstick
 
@@ -176,8 +176,11 @@ def _with_processing(live: Trace, sampler: Sampler | None, yardstick: Yardstick)
         steps = step_errors(live, replace(yardstick, excerpt=Excerpt(False), processing=processing))
         return steps.ratios(yardstick.experts)[0].ratio if steps else 0.0
 
+    kinds = list(processings(sampler, choice_slack(oracle, floor, yardstick.numerics.head)))
+    if request.given:  # whose settings were found from the logprobs of a whole batch
+        return replace(yardstick, processing=kinds[-1] if kinds else None)
     best, least = None, error(None)
-    for processing in processings(sampler, choice_slack(oracle, floor, yardstick.numerics.head)):
+    for processing in kinds:
         if PROJECTION.again * (left := error(processing)) < least:
             best, least = processing, left
     return replace(yardstick, processing=best)

@@ -109,7 +109,7 @@ def _logprob_error(
     """One step's error, floor and size, in nats."""
     ids, ours = list(listed), torch.tensor(list(listed.values()), dtype=torch.float64)
     truth, theirs = (logits.double().log_softmax(-1) for logits in (oracle, reference))
-    error, normaliser = ours - truth[ids], _normaliser_error(reference)
+    error, normaliser = ours - truth[ids], normaliser_error(reference)
     is_few = len(ids) < _FEW_LOGPROBS
     # The normaliser moves all of a step's logprobs alike. Forgiving that alone keeps their differences sharp.
     allowed = BOUNDS["logits"] * normaliser
@@ -125,14 +125,14 @@ def _logprob_error(
     return error, torch.maximum(floor, expected).hypot(normaliser), size
 
 
-def _normaliser_error(logits: Tensor) -> Tensor:
+def normaliser_error(logits: Tensor) -> Tensor:
     """Nats lost when softmax's denominator is one running total in FP32, which drops its smallest terms.
 
     That is the least exact order in use: MLX's logprobs are off by this much on a CPU, and torch's by a seventh of it.
     """
-    terms = (logits.float() - logits.max()).exp()
-    running = float(terms.numpy().cumsum()[-1])  # torch would sum in FP64
-    return (running / terms.double().sum()).log().abs()
+    terms = (logits.float() - logits.amax(-1, keepdim=True)).float().exp()
+    running = torch.as_tensor(terms.numpy().cumsum(-1)[..., -1])  # torch would sum in FP64
+    return (running.double() / terms.double().sum(-1)).log().abs()
 
 
 def leading_floor(oracle: Tensor, reference: Tensor, dtype: torch.dtype) -> Tensor:

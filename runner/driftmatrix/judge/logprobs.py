@@ -1,7 +1,9 @@
 """The logprobs that a trace is judged on: which of them, and taken before or after the sampler's settings."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,6 +15,10 @@ Logprobs = Sequence[Mapping[int, float]]
 """For each output token, logprobs in nats by token id."""
 LEADING = 20
 """As many logprobs as a server is asked for by default."""
+_ROWS = 64
+"""Rows of logits that are widened at a time."""
+_USUALLY_KEPT = 1024
+"""A cut is first looked for among so many of the best tokens, which spares sorting the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -56,34 +62,67 @@ class Processing:
     slack: float
     """How far rounding may move a logit, in nats, and so move a token across the cut."""
 
+    RAW: ClassVar["Processing"]
+
     def undone(self, top: Logprobs, oracle: Tensor) -> Logprobs:
         """The raw logprobs that have the same error against the oracle's logits `[steps, vocab]` as `top` has."""
         steps: list[Mapping[int, float]] = []
         for listed, row in zip(top, oracle, strict=False):
-            scaled, values = (
-                row.double() / self.sampler.temperature,
+            ids, values = (
+                torch.tensor([*listed], dtype=torch.long),
                 torch.tensor([*listed.values()], dtype=torch.float64),
             )
-            totals = self._totals(scaled)
-            total = totals[(totals - (scaled[list(listed)] - values).mean().nan_to_num()).abs().argmin()]
-            raw = (values + total) * self.sampler.temperature - row.double().logsumexp(0)
+            raw = row.double().log_softmax(-1)[ids] + self.error(row, ids, values) if listed else values
             steps.append(dict(zip(listed, raw.tolist(), strict=True)))
         return steps
 
-    def _totals(self, scaled: Tensor) -> Tensor:
-        """The logarithm of softmax's denominator, for each number of tokens that a healthy cut may keep."""
+    def error(self, logits: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+        """The error of one step's logprobs of these ids, in units of its raw logits `[vocab]`."""
+        scaled = logits.double() / self.sampler.temperature
+        total = self._totals(scaled[None], (scaled[ids] - values).mean()[None])
+        return (values - scaled[ids] + total) * self.sampler.temperature
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, near: Tensor | None = None) -> Tensor:
+        """Each token's logprob under its own row of `logits`. Where a cut leaves a doubt, the one closest to `near`."""
+        parts = []
+        for start in range(0, len(tokens), _ROWS):
+            scaled, rows = (
+                logits[start : start + _ROWS].double() / self.sampler.temperature,
+                slice(start, start + _ROWS),
+            )
+            chosen = scaled.gather(1, tokens[rows, None])[:, 0]
+            exact = self if near is not None else replace(self, slack=0)
+            parts.append(chosen - exact._totals(scaled, chosen if near is None else chosen - near[rows]))
+        return torch.cat(parts)
+
+    def _totals(self, scaled: Tensor, wanted: Tensor) -> Tensor:
+        """For each row, the logarithm of softmax's denominator: of those that a healthy cut may give, the nearest."""
+        sampler, slack, whole = self.sampler, self.slack / self.sampler.temperature, scaled.logsumexp(-1, keepdim=True)
         if not self.cut:
-            return scaled.logsumexp(0, keepdim=True)
-        sampler, slack = self.sampler, self.slack / self.sampler.temperature
-        best = scaled.sort(descending=True).values
-        totals, least = best.logcumsumexp(0), min(sampler.top_k or len(best), len(best))
-        most = int((best >= best[least - 1] - slack).sum())  # some samplers keep all that tie with the last
-        if sampler.top_p < 1:
-            # Some samplers take top-p of the top k, which keeps fewer, and others of the whole vocabulary.
-            odds, goal = (totals - totals[[least - 1, -1], None]).exp().logit(), torch.tensor(sampler.top_p).logit()
-            least = min(least, int((odds[0] < goal - slack).sum()) + 1)
-            most = min(most, int((odds[1] < goal + slack).sum()) + 1)
-        return totals[least - 1 : max(least, most)]
+            return whole[:, 0]
+        vocab = scaled.shape[-1]
+        for count in (min(vocab, max(_USUALLY_KEPT, 2 * (sampler.top_k or 0))), vocab):
+            best = scaled.topk(count).values
+            totals, k = best.logcumsumexp(-1), min(sampler.top_k or vocab, count)
+            least = torch.full((len(best),), k)
+            most = (best >= best[:, k - 1 : k] - slack).sum(-1)  # some samplers keep all that tie with the last
+            if sampler.top_p < 1:
+                # Some samplers take top-p of the top k, which keeps fewer, and others of the whole vocabulary.
+                goal, of_top_k = (
+                    math.log(sampler.top_p / (1 - sampler.top_p)),
+                    totals[:, k - 1 : k] if sampler.top_k else whole,
+                )
+                least = least.minimum(((totals - of_top_k).exp().logit() < goal - slack).sum(-1) + 1)
+                most = most.minimum(((totals - whole).exp().logit() < goal + slack).sum(-1) + 1)
+            if most.max() < count:
+                break
+        kept = torch.arange(1, count + 1)
+        allowed = (kept >= least[:, None]) & (kept <= least.maximum(most)[:, None])
+        apart = (totals - wanted.nan_to_num()[:, None]).abs().clamp(max=1e30).masked_fill(~allowed, torch.inf)
+        return totals.gather(1, apart.argmin(-1, keepdim=True))[:, 0]
+
+
+Processing.RAW = Processing(Sampler(1.0), False, 0.0)
 
 
 def processings(sampler: Sampler, slack: float) -> Iterator[Processing]:

@@ -35,6 +35,8 @@ class Change:
     """The prefill is computed as it should be."""
     prefill_only: bool = False
     """The decode steps are computed as they should be, from the cache that the faulty prefill left."""
+    prefix: Callable[[int], int] | None = None
+    """Maps a prompt's length to the length of the cached prefix that alone is computed with the change."""
 
     far: bool = False
     """It acts on a token through the K and V of those before it, or over a distance, so a few tokens do not show it."""

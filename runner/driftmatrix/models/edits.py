@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from driftmatrix.models.attention import around_attention
 from driftmatrix.models.change import Edit
 from driftmatrix.models.grids import Grid
 from driftmatrix.models.linear import unwidened
+from driftmatrix.models.lora import LORA, Lora
 from driftmatrix.models.model import Model
 from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.models.sites import first_input
 from driftmatrix.models.streaming import changed
 from driftmatrix.models.traits import Kind, weight_of
+from driftmatrix.models.upcast import Upcast
 
 Angles = Callable[[Tensor], Tensor]
 """Maps positions `[...]` to RoPE angles `[..., rotary_dim / 2]`."""
@@ -255,3 +257,35 @@ def _plain_attention(
     mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if mask is None else mask
     scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     return (scores.softmax(-1) @ value.to(wide)).to(query.dtype).transpose(1, 2).contiguous()
+
+
+def with_model(other: Callable[[bool], Model]) -> Edit:
+    """For the model as a whole: another one computes in its place. `other` is told whether the oracle is meant."""
+    return lambda model, _path: holding(vars(model.module), "forward", other(isinstance(model, Upcast)).module.forward)
+
+
+def with_lora(make: Callable[[Lora], Lora | None]) -> Edit:
+    """`make` gives the module's update from its own, and is called once for each."""
+    made = cache(make)
+
+    def edit(model: Model, path: str) -> AbstractContextManager[Any]:
+        held = vars(model.module.get_submodule(path))
+        return holding(held, LORA, made(held[LORA]))
+
+    return edit
+
+
+def with_lora_merged(dtype: torch.dtype) -> Edit:
+    """The module's update is added to its weight, which is then stored in `dtype`."""
+
+    @contextmanager
+    def edit(model: Model, path: str) -> Iterator[None]:
+        lora: Lora = vars(part := model.module.get_submodule(path))[LORA]
+
+        def merged(*_: Any) -> Tensor:
+            return lora.merged().to(dtype).T if isinstance(part, nn.Embedding) else lora.merged().to(dtype)
+
+        with with_parameter(merged)(model, path), holding(vars(part), LORA, None):
+            yield
+
+    return edit

@@ -79,7 +79,7 @@ class Loader:
 
     def streamed(self, dtype: torch.dtype, device: str) -> Model:
         """As `load`, with weights that are read when they are used."""
-        return self._model(with_streamed_weights(self._skeleton(dtype), self._shelf, dtype, device), dtype)
+        return self._model(with_streamed_weights(self.skeleton(dtype), self._shelf, dtype, device), dtype)
 
     @property
     def expected_dtype(self) -> torch.dtype:
@@ -95,11 +95,11 @@ class Loader:
 
     @cached_property
     def size(self) -> Size:
-        return size_of(self._skeleton(torch.float32))
+        return size_of(self.skeleton(torch.float32))
 
     @cached_property
     def _shelf(self) -> Shelf:
-        checkpoint, skeleton = self.checkpoint, self._skeleton(self.stored_dtype)
+        checkpoint, skeleton = self.checkpoint, self.skeleton(self.stored_dtype)
         if not self.can_stream:
             raise RouteError(f"model={checkpoint.name} is in a format that cannot be streamed.")
         stored: Stored = GgufTensors(checkpoint) if checkpoint.gguf else Shards(self.shards, self._unpacked)
@@ -108,7 +108,7 @@ class Loader:
     def _unpacked(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return dequantized(self.checkpoint, self.scheme, tensors) if self.scheme else tensors
 
-    def _skeleton(self, dtype: torch.dtype) -> Any:
+    def skeleton(self, dtype: torch.dtype) -> Any:
         config = copy.deepcopy(config_of(self.checkpoint))
         with without_weights(), torch.random.fork_rng([]):
             return maker_of(config).from_config(config, dtype=dtype)

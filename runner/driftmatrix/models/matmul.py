@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from driftmatrix.models.lora import set_kernel
 from driftmatrix.models.model import Intercepted, Model
 
 FASTER_FROM = 8
@@ -29,7 +30,7 @@ def with_widened_matmul(model: Model, least_rows: int = FASTER_FROM) -> Model:
     module = model.twin()
     for part in module.modules():
         if type(part) in (nn.Linear, Conv1D):
-            part.forward = partial(_widened, part, least_rows)
+            set_kernel(part, partial(_widened, part, least_rows))
     return Model(module, model.dtype)
 
 
@@ -38,7 +39,7 @@ def with_native_matmul(model: Model) -> Model:
     module = model.twin()
     for part in module.modules():
         if type(part) is nn.Linear:
-            vars(part).pop("forward", None)
+            set_kernel(part, partial(nn.Linear.forward, part))
     return Model(module, model.dtype)
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from driftmatrix.models.architecture import derived_buffers
 from driftmatrix.models.linear import ONLY_WIDENED
+from driftmatrix.models.lora import LORA
 from driftmatrix.models.model import Model
 from driftmatrix.models.quantized.emulation import WeightGrid
 from driftmatrix.models.streaming import converted
@@ -85,7 +86,7 @@ class Upcast(Model):
                 wide = derived[name].to(buffer.device, dtype) if name in derived else converted(buffer, dtype)
                 module.get_submodule(owner)._buffers[leaf] = wide
         for part in list(module.modules()):
-            if type(part) is nn.Embedding and (part, "weight") not in changes:
+            if type(part) is nn.Embedding and (part, "weight") not in changes and LORA not in vars(part):
                 part.forward = partial(_looked_up, part.weight, dtype)  # type: ignore[method-assign]
             if type(part) is nn.Linear and (part, "weight") not in changes:
                 vars(part)[ONLY_WIDENED] = True

@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 from torch.nn.utils import parametrize
 
+from driftmatrix.checkpoint.adapter import Adapter
 from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.kv.shape import Shape
+from driftmatrix.models.adapting import merged_weights, placed_in, with_adapter
 from driftmatrix.models.attention import live_twin, with_kernel
 from driftmatrix.models.carrier import Carrier
 from driftmatrix.models.continuation import masks_left_pads
@@ -32,7 +34,7 @@ _MATMULS: dict[str, Callable[[Model], Model]] = {"widened": with_widened_matmul,
 class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.loader, self.claim = checkpoint, Loader(checkpoint), _NONE
-        self.streamed = False
+        self.adapter, self.streamed = checkpoint.adapter, False
         self._models: dict[tuple[Hashable, torch.dtype, Quantization], Model] = {}
         self._too_large: dict[Hashable, bool] = {}
         torch.backends.cuda.matmul.allow_tf32 = False
@@ -43,6 +45,21 @@ class Weights:
         view = copy.copy(self)
         view.claim = claim
         return view
+
+    def adapted(self, adapter: Adapter | None) -> "Weights":
+        """The same model with another adapter, or with none."""
+        view = copy.copy(self)
+        view.adapter = adapter
+        return view
+
+    def check_adapter(self) -> None:
+        """Raises InputError unless the adapter fits the model. No weights of the model are needed."""
+        if self.adapter:
+            placed_in(self.loader.skeleton(torch.float32), self.adapter)
+
+    def merged(self) -> dict[str, torch.Tensor]:
+        """The weights that the adapter changes, for a program that cannot apply it beside them."""
+        return merged_weights(self.stored("cpu"), self.adapter) if self.adapter else {}
 
     def claimed_by(self, cell: Cell) -> "Weights":
         quant, stated = cell.quant, self.loader.scheme
@@ -139,9 +156,12 @@ class Weights:
         return self._once(("live", precision, device, kernel, matmul), plain.dtype, make)
 
     def oracle(self, dtype: torch.dtype, device: str) -> Model:
-        stored, grid = self.stored(device), self.claim.weights if self.claim.settled else None
-        plain = self if grid else self.under(_NONE)
-        return plain._once(("oracle", dtype, device), stored.dtype, lambda: Upcast(stored, dtype, grid))
+        base, grid = self.adapted(None).stored(device), self.claim.weights if self.claim.settled else None
+
+        def make() -> Model:
+            return Upcast(with_adapter(base, self.adapter, exact=True) if self.adapter else base, dtype, grid)
+
+        return (self if grid else self.under(_NONE))._once(("oracle", dtype, device), base.dtype, make)
 
     def stepwise(self, precision: Precision, device: str, kernel: str | None = None) -> Model:
         """As `reference`, for a probe that leaves the cell's precision. A large model is not copied into FP32."""
@@ -170,12 +190,14 @@ class Weights:
             del self._models[key]
 
     def _once(self, name: Hashable, dtype: torch.dtype, make: Callable[[], Model]) -> Model:
-        if (key := ((name, self.streamed), dtype, self.claim)) not in self._models:
+        if (key := ((name, self.streamed, self.adapter), dtype, self.claim)) not in self._models:
             self._models[key] = make()
         return self._models[key]
 
     def _loaded(self, dtype: torch.dtype, device: str) -> Model:
         def load() -> Model:
+            if self.adapter:
+                return with_adapter(self.adapted(None)._loaded(dtype, device), self.adapter)
             if self.streamed:
                 return self.loader.streamed(dtype, device)
             dequantized = self.loader.scheme and dtype != self.stored_dtype

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from driftmatrix.checkpoint.locate import Checkpoint, locate
+from driftmatrix.checkpoint.locate import locate
 from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell, foreign_keys, hidden_keys, route_of
 from driftmatrix.plan.checks import check_cell, check_values
@@ -13,13 +13,14 @@ from driftmatrix.plan.edges import at_edge, crossings, edges_within, room_in
 from driftmatrix.plan.expand import MAX_CELLS, boundary_lengths, expand, too_many
 from driftmatrix.plan.keys import GROUPS, RUN_KEYS, Settings, show
 from driftmatrix.plan.matrix import Axes, Matrix, Point
-from driftmatrix.plan.names import PROMPT_SETS, TEXT_SETS, TURN_TOKENS, TURNS
+from driftmatrix.plan.names import PRESETS, PROMPT_SETS, TEXT_SETS, TURN_TOKENS, TURNS
+from driftmatrix.plan.recordings import recordings
 from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS, goes_to_live
+from driftmatrix.plan.weights import Find, with_base
 from driftmatrix.secret import sealed
 
 Compose = Callable[[tuple[tuple[str, Any], ...]], Mapping[str, Any]]
 """Takes the choices of config groups, and returns a value for every key."""
-Find = Callable[[str, str | None], Checkpoint]
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,12 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
         return cell
 
     asks_for_traffic = False
-    for point, excludable in expand(matrix, shell | files):
+    for point, excludable in _points(matrix, shell, files):
         defaults = compose(tuple((group, point[group]) for group in GROUPS if group in point))
         given = {**defaults, **{key: value for key, value in point.items() if key not in GROUPS}}
+        is_default = "model" not in point and given["model"] == PRESETS["smollm2"]
+        adapters = (given["adapter"], *shell.get("adapter", ()), *matrix.axes.get("adapter", ()))
+        given = with_base(given, find, next(filter(None, adapters), None) if is_default else None)
         run = {key: given[key] for key in RUN_KEYS}
         for values in _resolved(given, count_prompts, find):
             if excludable and any(_matches(rule, point, values) for rule in matrix.exclude):
@@ -61,7 +65,7 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
             cell = added(values)
             asks_for_traffic |= values["workload"] != "single"
             if run["edges"] and cell.applies("workload") and cell.prompts in TEXT_SETS and "input" not in shell:
-                live = (cell.model, cell.model_revision, cell.server, cell.engine, cell.value("precision"), cell.quant)
+                live = (cell.weights, cell.server, cell.engine, cell.value("precision"), cell.quant)
                 lives.setdefault(live, (given, []))[1].append(cell)
     for given, planned in lives.values():
         for crossing in crossings(given, planned, find(planned[0].model, planned[0].model_revision)):
@@ -75,6 +79,19 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
             "Add server=NAME server.url=URL, or engine=FILE.py:NAME."
         )
     return Plan(matrix.name, tuple(cells), Settings(**run))
+
+
+def _points(matrix: Matrix, shell: Axes, files: Axes) -> Iterator[tuple[Point, bool]]:
+    """As `expand`. A file of rollouts has a point for each side, unless the key `side` chooses one."""
+    if not files.get("recorded"):
+        yield from expand(matrix, shell | files)
+        return
+    found = recordings(files["file"])
+    for point, excludable in expand(matrix, shell | files | {"file": list(found)}):
+        chosen = [more for more in found[point["file"]] if point.get("side") in (None, more.get("side", "rollout"))]
+        if not chosen:
+            raise InputError(f"side={point['side']}: {point['file']} holds no logprobs of that side.")
+        yield from ((point | more, excludable) for more in chosen)
 
 
 def _resolved(given: Point, count_prompts: Callable[[str], int], find: Find) -> Iterator[Point]:

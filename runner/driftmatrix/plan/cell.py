@@ -10,7 +10,7 @@ from typing import Any, Literal
 from driftmatrix.plan.declare import Key, declared, key
 from driftmatrix.plan.first_keys import FIRST_KEYS
 from driftmatrix.plan.kinds import DEVICE, FLAG, PRECISION, TEXT, choice, number, optional, several, whole
-from driftmatrix.plan.names import PRECISIONS, PROBES, WORKLOADS, Precision
+from driftmatrix.plan.names import PRECISIONS, PROBES, SIDES, WORKLOADS, Precision, Side
 from driftmatrix.plan.quant_options import QuantOptions
 from driftmatrix.plan.route_options import (
     OPTION_PREFIX,
@@ -35,6 +35,16 @@ class Cell:
     )
     model_revision: str | None = key(
         optional(TEXT), None, "a branch or commit on the hub", means="the cached one, or main", dotted=True
+    )
+    adapter: str | None = key(
+        optional(TEXT),
+        None,
+        "a [LoRA adapter](models.md#adapters) on top of `model`: a folder that peft saved, or a Hugging Face id",
+    )
+    earlier: tuple[str, ...] = key(
+        several(TEXT),
+        (),
+        "earlier checkpoints or adapters of the same training run, to [try stale weights](rollouts.md#causes) against",
     )
     width: int | None = key(
         optional(whole()),
@@ -157,12 +167,20 @@ class Cell:
         False,
         "`true` saves live's [trace files](traces.md) in `traces/` under `out`; `only` saves them and judges nothing",
     )
+    side: Side | None = key(
+        optional(choice(SIDES)),
+        None,
+        "for [RL rollouts](rollouts.md), whose logprobs are judged: `rollout` or `trainer`",
+        means="each that the file holds",
+    )
     quant: QuantOptions = QuantOptions()
     server: ServerOptions = ServerOptions()
     kv: FileOptions = FileOptions()
     engine: EngineOptions = EngineOptions()
     file: str | None = None
     """The file that was given to `driftmatrix kv` or `driftmatrix traces`."""
+    trainer_file: str | None = None
+    """The file with the trainer's logprobs for the rollouts in `file`, where those have a file of their own."""
     recorded: bool = False
     """Whether `file` was given to `driftmatrix traces`."""
     finds_precision: bool = False
@@ -174,7 +192,7 @@ class Cell:
         absent = {*hidden_keys(route := route_of(values)), *foreign_keys(route)}
         options = {k.removeprefix(OPTION_PREFIX): _frozen(v) for k, v in values.items() if k.startswith(OPTION_PREFIX)}
         engine = EngineOptions(options=tuple(sorted(options.items())) if values.get("engine") else ())
-        plain = cls(engine=engine, file=values.get("file"), recorded=bool(values.get("recorded")))
+        plain = cls(engine=engine, **{name: values[name] for name in _CHOSEN if values.get(name)})
         return plain.but(**{name: value for name, value in values.items() if name in _PATHS and name not in absent})
 
     def but(self, **changes: Any) -> "Cell":
@@ -228,6 +246,11 @@ class Cell:
         return "auto" if self.finds_precision else self.floor_precision
 
     @property
+    def weights(self) -> tuple[str, str | None, str | None]:
+        """Cells that agree in this have the same weights."""
+        return self.model, self.model_revision, self.adapter
+
+    @property
     def prompt_source(self) -> tuple[object, ...]:
         """Cells that agree in this run the same prompts, and so can share reference work."""
         return (self.file, self.kv.length, self.kv.row, self.kv.ids, self.prompts, self.input, self.thinking)
@@ -243,7 +266,7 @@ class Cell:
         return replace(self, batch=1, concurrency=1)
 
 
-_CHOSEN = ("file", "recorded")
+_CHOSEN = ("file", "trainer_file", "recorded")
 """Values of a cell that the command sets, and no key."""
 CELL_KEYS: dict[str, Key] = {name: spec for name, _, spec in declared(Cell)}
 _PATHS = {name: path for name, path, _ in declared(Cell)}

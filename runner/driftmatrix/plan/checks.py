@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from driftmatrix.checkpoint.adapter import locate_adapter
 from driftmatrix.checkpoint.dense import dense_spec
 from driftmatrix.checkpoint.locate import Checkpoint, locate
 from driftmatrix.checkpoint.scheme import scheme_of
@@ -11,6 +12,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.plan.activation_map import read_activation_map
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import GRAPH_PRODUCERS, PRESETS, TURN_TOKENS, TURNS
+from driftmatrix.plan.weights import earlier_of
 
 
 def check_values(values: Mapping[str, Any]) -> None:
@@ -44,6 +46,9 @@ def check_cell(cell: Cell, checkpoint: Checkpoint) -> None:
                 f"{key} has no effect with prefill={cell.prefill.name}. Add prefill={producer}, or remove it."
             )
     scheme_of(checkpoint)
+    if cell.adapter:
+        locate_adapter(cell.adapter)
+    earlier_of(cell, checkpoint)
     if cell.quant.source:
         source_of(cell)
     if cell.activation_map:

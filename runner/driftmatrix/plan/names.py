@@ -8,6 +8,9 @@ PRECISIONS: tuple[Precision, ...] = ("bf16", "head_fp32", "fp16", "fp32")  # coa
 Rounding = Literal["eager", "sdpa", "summing", "routing", "state", "coarser"]
 """Stock ways to compute a model at one precision that round otherwise than the reference."""
 
+Side = Literal["rollout", "trainer"]
+SIDES: tuple[Side, ...] = ("rollout", "trainer")
+
 PRESETS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 """The short names of `conf/model/`, for the keys that name a model and are no config group."""
 

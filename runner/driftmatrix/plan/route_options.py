@@ -189,6 +189,9 @@ ROUTE_KEYS = {
     "engine": RouteKeys("an engine", ("prefill",), ("engine.", "edge", *_WORKLOAD, *_SAMPLING)),
     "kv": RouteKeys("a KV file", (*_SHAPING, *_SERVING, "keep_traces"), ("kv.",), "kv"),
     "traces": RouteKeys(
-        "a recorded run", (*_SHAPING, *_SERVING, "keep_traces", "output", "eos"), ("kv.model", *_SAMPLING), "traces"
+        "a recorded run",
+        (*_SHAPING, *_SERVING, "keep_traces", "output", "eos"),
+        ("kv.model", "side", *_SAMPLING),
+        "traces",
     ),
 }

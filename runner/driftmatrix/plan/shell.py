@@ -38,4 +38,6 @@ def unusual_keys(cell: Cell) -> list[str]:
 def rerun_command(cell: Cell) -> str:
     named = {*unusual_keys(cell), *filter(cell.applies, _ALWAYS)}
     words = [f"{key}={literal(value)}" for key, value in cell.values().items() if key in named]
-    return shlex.join(["driftmatrix", ROUTE_KEYS[cell.route].command, *filter(None, [cell.file]), *words])
+    return shlex.join(
+        ["driftmatrix", ROUTE_KEYS[cell.route].command, *filter(None, [cell.file, cell.trainer_file]), *words]
+    )

@@ -38,6 +38,7 @@ def error_record(planned: PlannedCell, reason: str, seconds: float = 0.0) -> Rec
         "cause": None,
         "operator": None,
         "suspects": [],
+        "batch": None,
         "judged": None,
         "sharpness": None,
         "edges": [],

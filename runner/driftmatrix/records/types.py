@@ -258,6 +258,37 @@ class EdgeRecord(TypedDict):
     reached: bool
 
 
+class BatchShare(TypedDict):
+    """A part of a batch of rollouts. Its figures are means of absolute values over its scored tokens, in nats."""
+
+    by: str  # `all`, `position` in the output, `length`, `step` or `version`
+    label: str
+    tokens: int
+    error: float | None  # of this side's logprobs, against the oracle
+    floor: float | None
+    mismatch: float | None  # between the two sides; null if the file has only one
+
+
+class MismatchFigure(TypedDict):
+    """A figure that an RL framework prints for the mismatch between the two sides."""
+
+    name: str
+    framework: str
+    limit: float | None  # the framework's own
+    measured: float | None
+    rounding: dict[str, float | None]  # what rounding alone would give, by precision
+
+
+class BatchRecord(TypedDict):
+    """One side of a batch of RL rollouts."""
+
+    temperature: float  # with `top_k` and `top_p`, the settings that its logprobs come after
+    top_k: int | None
+    top_p: float
+    shares: list[BatchShare]
+    figures: list[MismatchFigure]
+
+
 class Heading(TypedDict):
     schema_version: Literal[3]
     id: str  # a hash of `cell`
@@ -291,6 +322,7 @@ class Record(Heading):
     provenance: Provenance
     seconds: Seconds
     extensions: Extensions
+    batch: NotRequired[BatchRecord | None]
 
 
 class PlannedCell(TypedDict):

@@ -47,7 +47,13 @@ def judge_against(
         judgement = _beyond_the_grid(lenient, judgement, request, trace, forced)
     if trace.assumed is not None and judgement.verdict == "drift" and not prompt_change(request, trace):
         judgement = _without_assumed(reference, judgement, request, trace, forced)
-    if request.declared and judgement.yardstick and "top_logprobs" in judgement.evidence and judgement.steps:
+    if (
+        request.declared
+        and not request.given
+        and judgement.yardstick
+        and "top_logprobs" in judgement.evidence
+        and judgement.steps
+    ):
         processing = judgement.yardstick.processing
         judgement = judgement.noting(
             state("note.processed", tempered=bool(processing), cut=bool(processing and processing.cut))
@@ -55,7 +61,7 @@ def judge_against(
     if request.sampler and request.sampler.unmodelled and judgement.ratios:
         judgement = judgement.noting(state("note.unmodelled", setting=request.sampler.unmodelled))
     spellings = reference.tokenizer.texts_for(request.ids, tokens) if tokens and trace.text else []
-    return with_caveats(judgement, trace, spellings, request.in_workload)
+    return with_caveats(judgement, request, trace, spellings)
 
 
 def _beyond_the_grid(lenient: Reference, sharp: Judgement, request: Request, trace: Trace, forced: int) -> Judgement:

@@ -117,6 +117,8 @@ class ModelReference:
 
     def expected(self, request: Request, live: Trace) -> Trace:
         """The reference's own output. Its first difference from `live` is that of `free`, unless it `cannot_decode`."""
+        if request.given:  # there is no choice of live's to compare with
+            return Trace(None)
         if not self.forces(live):
             return self.free(request)
         key = ("expected", self._way(self.cell.precision), request.ids, request.output, request.stop, live.tokens)

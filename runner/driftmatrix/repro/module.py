@@ -13,6 +13,7 @@ from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tr
 from driftmatrix.explain.operators import Fault, Inspection
 from driftmatrix.judge.bounds import BOUNDS
 from driftmatrix.judge.modules import Reading, read
+from driftmatrix.models.lora import loras_of
 from driftmatrix.models.model import Model
 from driftmatrix.models.sites import outputs_of
 
@@ -66,6 +67,10 @@ def module_case(inspection: Inspection, fault: Fault) -> ModuleCase:
     error = reading.error[judged]
     fails = (error / tensors["tolerance"][judged]).median() > 1 or (error > tensors["limit"][judged]).any()
     code = _traced(part, call, own.axis, tensors)
+    for inner, lora in loras_of(part).items():
+        factors = {"lora_A": lora.down, "scaled_lora_B": lora.scale * lora.up, "lora_magnitude": lora.magnitude}
+        for name, one in factors.items():
+            tensors |= {} if one is None else {".".join(filter(None, ["weights", inner, name])): one.cpu().clone()}
     return ModuleCase(path, type(part).__name__, tensors, code, from_live, bool(fails))
 
 

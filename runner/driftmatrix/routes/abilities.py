@@ -1,11 +1,15 @@
 """What a route may be able to do besides serving requests. Callers ask with `route.offers(Ability)`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol, Self, runtime_checkable
 
+from driftmatrix.judge.sides import Sides
 from driftmatrix.plan.cell import Cell
+from driftmatrix.plan.names import Side
+from driftmatrix.sampler import Sampler
 from driftmatrix.statement import Statement
 from driftmatrix.trace import Exchange, Exchanges, Prefilled, Request, Trace
+from driftmatrix.trace.rollout import Rollout
 
 if TYPE_CHECKING:
     from driftmatrix.routes.route import Route
@@ -71,6 +75,12 @@ class Cancels(Protocol):
 
 
 @runtime_checkable
+class SwitchesAdapters(Protocol):
+    def under_another_adapter(self, request: Request) -> Statement | None:
+        """Serves the request with other weights than the cell's, and says which. None if live has no others."""
+
+
+@runtime_checkable
 class HasSecond(Protocol):
     def second(self) -> "Route | None":
         """The other server that the cell names, if it names one."""
@@ -88,3 +98,30 @@ class Replays(Protocol):
 class Recording(Protocol):
     def recorded(self) -> Exchanges:
         """The requests that live was given elsewhere, with their traces. There may be too many to hold."""
+
+
+@runtime_checkable
+class HoldsRollouts(Protocol):
+    """A batch of RL rollouts, of which the cell judges one side."""
+
+    @property
+    def side(self) -> Side: ...
+
+    @property
+    def key(self) -> Hashable:
+        """Cells that agree in this read the same rollouts."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def sample(self) -> list[Rollout]:
+        """The starts of some rollouts from all over the batch."""
+
+    @property
+    def settings(self) -> Mapping[Sampler | None, Sides]:
+        """What each side's logprobs come after, for each sampler that is declared."""
+
+    def rollouts(self) -> Iterator[Rollout]: ...
+
+    def exchange(self, rollout: Rollout) -> Exchange: ...

@@ -11,6 +11,8 @@ from typing import Any
 from driftmatrix.errors import RouteError
 
 NO_LOGPROB = -9999.0  # vLLM and OpenAI write this for minus infinity; llama.cpp writes the lowest float.
+PROMPTS = ("prompt_ids", "input_ids", "prompt_token_ids")
+"""The names that a log may give a prompt's ids."""
 Listed = Mapping[int, float | None]
 """One step's logprobs by token id. None stands for a chosen token's null."""
 
@@ -46,7 +48,7 @@ def logprobs_in(answer: Mapping[str, Any], tokens: tuple[int, ...], vocab: int) 
     steps = []
     for index, token in enumerate(tokens):
         pairs = _pairs(f"top_logprobs[{index}]", tops[index], vocab) if tops else []
-        pairs += [(token, _logprob(f"logprobs[{index}]", chosen[index]))] if chosen else []
+        pairs += [(token, logprob_of(f"logprobs[{index}]", chosen[index]))] if chosen else []
         # Only for the chosen token are minus infinity and null evidence, and not placeholders.
         steps.append({one: value for one, value in pairs if one == token or value not in (None, -math.inf)})
     return tuple(steps)
@@ -73,10 +75,10 @@ def _pairs(field: str, step: Any, vocab: int) -> list[tuple[int, float | None]]:
     except (TypeError, ValueError):
         raise wrong(field, "a mapping from token id to logprob", step) from None
     token_ids(field, [token for token, _ in pairs], vocab)
-    return [(token, _logprob(field, value)) for token, value in pairs]
+    return [(token, logprob_of(field, value)) for token, value in pairs]
 
 
-def _logprob(field: str, given: Any) -> float | None:
+def logprob_of(field: str, given: Any) -> float | None:
     if (value := plain(given)) is None:
         return None
     if type(value) not in (int, float) or value > 0.01:

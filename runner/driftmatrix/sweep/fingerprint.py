@@ -11,12 +11,14 @@ from importlib.metadata import entry_points
 from itertools import pairwise
 from pathlib import Path
 
-from driftmatrix.checkpoint.locate import locate, stamp
+from driftmatrix.checkpoint.folders import stamp
+from driftmatrix.checkpoint.locate import locate
 from driftmatrix.paths import local
 from driftmatrix.plan.cell import Cell, digest
 from driftmatrix.plan.checks import source_of
 from driftmatrix.plan.plugins import engine_source
 from driftmatrix.plan.route_options import EngineOptions
+from driftmatrix.plan.weights import checkpoint_of, earlier_of
 from driftmatrix.prompts.sources import prompt_path
 from driftmatrix.secret import marks, unsealed
 
@@ -31,15 +33,21 @@ def fingerprints(cells: Sequence[Cell]) -> list[str]:
 
     def of(cell: Cell) -> str:
         command = unsealed(cell.prefill.command or ())
-        named = (cell.file, cell.kv.ids, cell.kv.blocks, cell.activation_map, *command)
+        named = (cell.file, cell.trainer_file, cell.kv.ids, cell.kv.blocks, cell.activation_map, *command)
         read = [contents(local(name), name == cell.file) for name in named if isinstance(name, str)]
         prompts = contents(prompt_path(cell.prompts), False)
         run = programs(command, cell.prefill.backend)
         read += [source_of(cell).revision] if cell.quant.source else []
+        read += _other_weights(cell) if cell.adapter or cell.earlier else []
         read += marks(cell)
         return digest([revision(cell.model, cell.model_revision), prompts, *read, *run, *engines(cell.engine)])
 
     return list(map(of, cells))
+
+
+def _other_weights(cell: Cell) -> list[str]:
+    own = checkpoint_of(cell)
+    return [(one.adapter or one).revision for one in (own, *earlier_of(cell, own).values())]
 
 
 def _programs(command: Sequence[str], backend: str | None) -> Iterator[Path]:

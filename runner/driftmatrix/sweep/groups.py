@@ -17,7 +17,7 @@ def group_cells(cells: Sequence[Cell], workers: int, loads: Mapping[Cell, Hashab
         return met.setdefault(key, len(met))
 
     def order(cell: Cell) -> tuple[int, ...]:
-        model, precision = first_met(cell.model, cell.model_revision), first_met(cell.precision, cell.device)
+        model, precision = first_met(cell.weights), first_met(cell.precision, cell.device)
         producer = first_met(cell.prefill.name, cell.prefill.precision)
         loaded = first_met(loads.get(cell))
         return (
@@ -31,7 +31,7 @@ def group_cells(cells: Sequence[Cell], workers: int, loads: Mapping[Cell, Hashab
 
     ordered = sorted(cells, key=order)
     share = sum(map(_cost, cells)) / workers
-    models = (list(same) for _, same in groupby(ordered, lambda cell: (cell.model, cell.model_revision)))
+    models = (list(same) for _, same in groupby(ordered, lambda cell: cell.weights))
     return [part for same in models for part in _split(same, max(1, round(sum(map(_cost, same)) / share)))]
 
 

@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from driftmatrix.checkpoint.locate import locate
 from driftmatrix.errors import InputError, describe
 from driftmatrix.plan.cell import Cell
+from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records.blank import error_record
 from driftmatrix.records.types import PlannedCell, Record
 from driftmatrix.streams import forgiving_streams
@@ -51,8 +51,8 @@ class Service:
 
         cell = Cell.of(planned["cell"])
         try:
-            checkpoint = locate(cell.model, cell.model_revision)
-            key = (checkpoint.name, checkpoint.revision, out)
+            checkpoint = checkpoint_of(cell)
+            key = (checkpoint.name, checkpoint.revision, checkpoint.adapter, out)
             if self._session is None or self._key != key:
                 self._session = None
                 gc.collect()  # the last model goes before the next one loads

@@ -32,6 +32,10 @@ class Request:
     """It is a part of traffic that is meant to hit live's prefix cache."""
     shares: int = 0
     """In a workload, how many of its first tokens live has already seen in this order, and so may have cached."""
+    given: bool = False
+    """The output was given to live to score, in whole or in part. So only its logprobs are judged, where it has any."""
+    packed_after: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
+    """The sequences that may have stood before it in one row of a trainer's batch, the nearest last."""
 
     @property
     def sampler(self) -> Sampler | None:

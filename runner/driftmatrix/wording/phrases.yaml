@@ -61,6 +61,33 @@ recurs: >-
 together: >-
   No one request is clearly wrong, but most of the {{ count|number(',') }} are over the bound: the median error is {{
   ratio|times }} what rounding gives.
+within.batch: The error is only rounding.
+beyond.batch: >-
+  No one rollout is clearly wrong, but over {{ tokens|number(',') }} tokens{% if part %} {{ part }}{% endif %} the mean error is {{
+  ratio|times }} what rounding gives.
+batch_part: >-
+  {{ {'position': 'at the output positions', 'length': 'in rollouts of length', 'step': 'of step', 'version': 'of version'}[by] }} {{ label }}
+sampler: >-
+  {% if raw %}temperature 1, with no top-k or top-p{% else %}temperature {{ temperature|number('g') }}{% if top_k or top_p < 1 %},
+  renormalised after {{ ([('top_k=' ~ top_k) if top_k else '', ('top_p=' ~ top_p) if top_p < 1 else '']|select|list)|both }}{% else %}, with no
+  top-k or top-p{% endif %}{% endif %}
+sides.differ: >-
+  the {{ side }}'s logprobs are those of {{ own }}. The tokens were sampled with {{ right }}, which is what the {{ 'trainer' if
+  side == 'rollout' else 'rollout' }}'s logprobs have
+sides.declared: the tokens fit a temperature of {{ temperature|number('g') }}, where {{ declared|number('g') }} is declared
+sides.undecided: >-
+  The rollout's logprobs are those of {{ rollout }}, and the trainer's those of {{ trainer }}. The tokens do not show which
+  was sampled. Give more rollouts, or temperature=.
+note.batch: >-
+  Over {{ tokens|number(',') }} scored tokens in {{ rollouts|number(',') }} rollout{{ 's' if rollouts != 1 }}, the mean error is {{
+  ratio|times }} what rounding gives. The logprobs were judged as those of {% for one in after %}{{ one }}{{ '.' if loop.last else '; or ' }}{% endfor %}
+note.sampled: The tokens themselves fit {{ tokens }}, so these are not the logprobs of the distribution that was sampled.
+note.uneven: >-
+  By {{ 'output position' if by == 'position' else by }}, it is beyond rounding at {{ wrong[:6]|join(', ') }}{{ ', ...' if wrong[6:] }} and
+  within it at {{ right[:6]|join(', ') }}{{ ', ...' if right[6:] }}.
+note.sides_agree: >-
+  The two sides agree with each other, so either both have this fault, or model= and adapter= are not the weights of this step.
+note.unscored: "{{ count|number(',') }} more {{ 'has' if count == 1 else 'have' }} no scored token, and so {{ 'was' if count == 1 else 'were' }} not judged."
 within.text: >-
   Live's text is the reference's. Live showed only text, so a small fault could hide.
 beyond: The error is {{ ratio }}.
@@ -88,6 +115,8 @@ not_greedy: >-
 beneath: >-
   The error is only {{ ratio|times }} what rounding gives, but it has the pattern of a known fault: it is {{
   fall|number('.1f') }} times smaller once the reference is given that fault too.
+beneath.together: >-
+  The error is about as small as rounding, but over many tokens it has the pattern of a known fault, which chance does not give.
 no_output: >-
   The file has no output, so only its activations can be judged. It can pass if they reach the last layer, have the claimed
   precision, and are each matched to a module or left out in activation.map.
@@ -119,7 +148,7 @@ given.far: >-
 
 recorded_only: >-
   Recorded, and not judged. Copy traces/ from the run's folder to any machine, and run: driftmatrix traces
-  traces/*.safetensors model={{ model }} precision={{ precision }}
+  traces/*.safetensors model={{ model }}{% if adapter %} adapter={{ adapter }}{% endif %} precision={{ precision }}
 
 # Quantization
 off_the_grid: >-
@@ -218,6 +247,11 @@ note.rounding: >-
 note.unread: >-
   Not read, and so not checked: {{ names[:5]|map('truncate', 60, true, '', 0)|join(', ')
   }}{% if names[5:] %} and {{ names[5:]|length }} more{% endif %}.
+note.server_adapter: >-
+  The server applies the adapter {{ names|both }}, and the reference has none. Add adapter= with the folder that peft saved.
+note.switched: Each of some prompts was sent under {{ other }} first, and then under the cell's own weights.
+served_adapter: "{{ 'the adapter ' ~ name if name else 'the model without an adapter' }}"
+note.adapter_not_given: The engine's __init__ has no argument `adapter`, so it was not given the adapter.
 note.unread_prompts: Only the prompts were read from the prompt file, not its {{ names|join(', ') }}.
 note.logprobs: "{{ count }} of {{ total }} tokens came without usable logprobs, so only their ids were checked."
 note.cached: >-
@@ -450,7 +484,9 @@ cause: >-
   'layer_order': 'Check the order in which layers are copied', 'rope_pairing': "Check RoPE's pairing, and whether the
   converter reorders the rows of Q and K", 'qk_norm': 'Apply that norm before RoPE', 'rope_precision': "Compute RoPE's
   table in FP32", 'layout': "Make the cache's writer and its reader agree on the order of the axes", 'token_shift': 'Check
-  the offset at which the cache is written', 'norm_epsilon': "Use the epsilon in the model's config", 'scale': 'Look for a
+  the offset between tokens and logprobs' if 'fit' in detail.values and detail.values.fit.kind == 'shifted_logprobs' else 'Check
+  the offset at which the cache is written', 'stale_weights': 'Check that each update reaches live and empties its prefix
+  cache, and that model= is the checkpoint of this step', 'norm_epsilon': "Use the epsilon in the model's config", 'scale': 'Look for a
   scale that is dropped or applied twice', 'positions': 'Check the position ids', 'rope_theta': "Use the RoPE settings in
   the model's config", 'sampling': "Check live's default sampling settings", 'mask': 'Check the attention mask',
   'prompt_ids': 'Check the tokenizer and the BOS', 'foreign_block': 'Check whether blocks are shared or reused too
@@ -683,6 +719,31 @@ weight_permuted: >-
   weight's rows were moved from adjacent pairs into halves, though the checkpoint has halves already{% else %}{{ moved }}
   of the weight's rows are out of place ({% for row in rows %}{{ '' if loop.first else ', ' }}row {{ row }} holds row
   {{ sources[loop.index0] }}{% endfor %}){% endif %}
+stale_weights: live runs the earlier weights {{ earlier }}
+in_prefix: >-
+  {{ fault }} for {% if tokens %}the first {{ tokens }} tokens of the prompt{% elif block == 1 %}all of the prompt but its last
+  token{% else %}the prompt's whole blocks of {{ block }} tokens{% endif %} only, as when a prefix cache outlives a change of
+  weights
+adapter.left_out: live runs the model without the adapter
+adapter.partly: the adapter is left out in {{ paths|both }}
+adapter.unsaved: live ignores the adapter's modules_to_save ({{ names|join(', ') }})
+adapter.no_magnitude: live applies the DoRA adapter as plain LoRA, without its magnitudes
+adapter.scale: >-
+  live applies the adapter at {{ factor|number('.3g') ~ ' times its scale' if factor else 'another scale' }}{% if formula %}, by
+  taking the scale to be {{ formula }}{% endif %}
+adapter.merged: >-
+  the adapter is merged into {{ 'BF16' if bf16 else 'FP16' }} weights, whose rounding is {{ lost|percent }} of the update. Apply it
+  unmerged, or keep the merged weights in FP32
+adapter.shared_cache: >-
+  the prompt is wrong after it was served under {{ other }}, and right when it is served cold. So the prefix cache is
+  shared between adapters
+shifted_logprobs: >-
+  {% if what == 'values' %}each token has the logprob of the token {{ 'before' if shift > 0 else 'after' }} it{% else %}each
+  token's logprob is taken from the logits {{ 'one position later, which follow the token' if shift > 0 else 'one position
+  earlier' }}{% endif %}
+mask.packed: >-
+  sequences see each other in the trainer's packing: {{ '' if name.startswith('line ') else 'request ' }}{{ name }} attends to the {{
+  'one' if count == 1 else count }} before it{{ '' if restarts else ', and its positions count on from there' }}
 weight_quantized: >-
   the weight is quantized to {{ grid }}{% if group %}, with a scale for {{ {'row': 'each row', 'tensor':
   'the whole matrix'}.get(group) or 'each ' ~ group ~ ' values' }}{% endif %}

@@ -12,6 +12,7 @@ from itertools import islice
 from driftmatrix.errors import describe
 from driftmatrix.explain.causes import (
     activation,
+    adapter,
     attention,
     dtype_bits,
     foreign_block,
@@ -26,7 +27,9 @@ from driftmatrix.explain.causes import (
     narrow_sums,
     norm_epsilon,
     norm_kind,
+    other_weights,
     overflow,
+    packing,
     positions,
     prompt_ids,
     rope_pairing,
@@ -35,6 +38,7 @@ from driftmatrix.explain.causes import (
     sampling,
     scale,
     settings,
+    shifted_logprobs,
     small_weights,
     states,
     token_shift,
@@ -65,6 +69,10 @@ class Cause:
     """It cannot be confined to a part of the prompt."""
     last_resort: bool = False
     """Other faults resemble it, or it has many forms, so it is tried only if no other fits."""
+    pooled: bool = False
+    """Its effect resembles no other's, so in logprobs it is tested on many requests together, however slight it is."""
+    may_be_cached: bool = False
+    """It may have made only a prefix of the cache."""
 
 
 def _from_cache(hypotheses: Callable[[Span], Iterable[Hypothesis]]) -> Callable[[Clues], Iterable[Hypothesis]]:
@@ -73,10 +81,15 @@ def _from_cache(hypotheses: Callable[[Span], Iterable[Hypothesis]]) -> Callable[
 
 
 STATES = Cause(states.hypotheses, Effort.EVERY_REQUEST)
+PACKING = Cause(packing.hypotheses)
 # Simplest first: where two fit equally well, the earlier is named.
 CATALOGUE = (
     STATES,
     Cause(overflow.hypotheses, Effort.EVERY_REQUEST, in_nan=True),
+    Cause(other_weights.stale, Effort.SLIGHT, pooled=True, may_be_cached=True),
+    Cause(adapter.left_out, Effort.SLIGHT, pooled=True, may_be_cached=True),
+    Cause(adapter.misapplied, Effort.SLIGHT, pooled=True),
+    Cause(shifted_logprobs.hypotheses, Effort.EVERY_REQUEST),
     Cause(_from_cache(missing_slots.hypotheses), in_storage=True, in_nan=True),
     Cause(_from_cache(dtype_bits.hypotheses)),
     Cause(_from_cache(head_order.hypotheses), in_storage=True),
@@ -94,6 +107,7 @@ CATALOGUE = (
     Cause(kv_quantized.hypotheses, Effort.SLIGHT, in_storage=True),
     Cause(settings.of("mask"), Effort.SLIGHT, in_config=True),
     Cause(mask.hypotheses),
+    PACKING,
     Cause(_from_cache(prompt_ids.hypotheses), reaches_the_end=True),
     Cause(_from_cache(foreign_block.hypotheses), last_resort=True),
     Cause(settings.of("output_scale"), Effort.EVERY_REQUEST, in_config=True),

@@ -1,8 +1,10 @@
 """Live's logits or logprobs, as evidence."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from statistics import median_low
 
 import torch
@@ -15,6 +17,7 @@ from driftmatrix.explain.hypothesis import Remainder, fall_of, resembles
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
 from driftmatrix.judge.judgement import step_errors
 from driftmatrix.judge.logits import Steps, counted_columns
+from driftmatrix.judge.logprobs import Processing
 from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.kv.cache import mapped, states_of, with_states
 from driftmatrix.models.change import Change, Changed, UnrunnableError
@@ -25,6 +28,8 @@ from driftmatrix.trace import Prefilled, Trace
 
 _STEPS = 32
 """Output tokens that a projection uses, unless the error sets in later. More would cost more, and add little."""
+_VALUES = 96
+"""Where live shows few logprobs a token, a projection goes on until it has so many."""
 _LEADING = 20
 """Where live shows all logits, a residual has this many of the oracle's best tokens at each step."""
 _ANY_FALL = 1e-9
@@ -43,12 +48,16 @@ class Output:
 
     def accepts(self, change: Change) -> bool:
         case, steps = self.case, self.case.judgement.steps
-        if steps is None or change.cache or change.ids or change.pads:
+        if steps is None or change.cache or change.ids or (change.pads and not case.request.packed_after):
             return False
         if change.undone_output:
             return not all(ratio.within for ratio in steps.ratios())
         if case.recomputes:  # a pass from the prompt's cache keeps the keys that such a model must compute again
-            return not (change.prefill_only or (change.decoder_only and replace(change, decoder_only=False).computes))
+            return not (
+                change.prefill_only
+                or change.prefix
+                or (change.decoder_only and replace(change, decoder_only=False).computes)
+            )
         prefill_is_right = case.judgement.slots and onset_in_decoding(case.judgement, len(case.request.ids)) is not None
         return not (prefill_is_right and change.computes and not (change.decoder_only or change.visible))
 
@@ -76,6 +85,9 @@ class Output:
         return 0 if change.undone_output else IMPROVEMENT**2
 
     def remainder(self, change: Change) -> Remainder | None:
+        return self.left_within_bounds(change)
+
+    def left_within_bounds(self, change: Change) -> Remainder | None:
         case, count = self.case, len(self.case.live.tokens or ())
         oracle = self.oracle_logits(change, count)
         for rounding in self._roundings(change):
@@ -122,11 +134,9 @@ class Output:
         if live.logits is not None:
             columns = map(self._columns, live.logits[:, :vocab], oracle[:, :vocab])
             return [(step, ids, live.logits[step, ids].double()) for step, ids in enumerate(columns)]
-        processing = self.case.yardstick.processing
-        raw = processing.undone(live.top or (), oracle) if processing else live.top or ()
         kept = (
             {token: value for token, value in top.items() if counted[token]}
-            for top, counted in zip(raw, counted_columns(oracle), strict=False)
+            for top, counted in zip(live.top or (), counted_columns(oracle), strict=False)
         )
         return [
             (step, torch.tensor(list(top)), torch.tensor(list(top.values()), dtype=torch.float64))
@@ -142,7 +152,8 @@ class Output:
     def _errors(self, logits: Tensor, first: int = 0, centred: bool = True) -> dict[int, Tensor]:
         """By step, for `logits` that begin at the step `first`."""
         listed = [one for one in self._listed if first <= one[0] < first + len(logits)]
-        errors = {step: values - logits[step - first].double().log_softmax(-1)[ids] for step, ids, values in listed}
+        processing = (self.case.yardstick.processing if self.case.live.logits is None else None) or Processing.RAW
+        errors = {step: processing.error(logits[step - first], ids, values) for step, ids, values in listed}
         return {step: error - error.mean() if centred and len(error) > 2 else error for step, error in errors.items()}
 
     def weighed(self, logits: Tensor, first: int = 0, centred: bool = True) -> Tensor:
@@ -172,8 +183,13 @@ class Output:
                 raise UnrunnableError  # the decoder could not go on from that cache
             logits = score(model, ids, prefilled, tokens, scratch).logits
             assert logits is not None
+        elif change.prefix:
+            if cached := change.prefix(len(ids)):
+                start = prefill(Changed(model, change), ids[:cached], scratch)
+                logits = run_pass(model, (*ids[cached:], *tokens[:-1]), start.kv, len(tokens), scratch)[0]
         elif change.computes and not change.decoder_only:
-            logits = run_pass(Changed(model, change), (*ids, *tokens[:-1]), keep=len(tokens), scratch=scratch)[0]
+            fed = (*change.pads, *ids, *tokens[:-1])
+            logits = run_pass(Changed(model, change), fed, keep=len(tokens), scratch=scratch)[0]
         return change.logits(logits.to(self.case.models[0].dtype)) if change.logits else logits[:count]
 
 
@@ -193,7 +209,7 @@ class Projection(Output):
     def remainder(self, change: Change) -> Remainder | None:
         """Where live cannot meet a grid exactly, what is left is held against the grid's own error."""
         case, count = self.case, len(self.case.live.tokens or ())
-        if fall_of(change, self) >= PROJECTION.fall and (left := super().remainder(change)):
+        if fall_of(change, self) >= PROJECTION.fall and (left := self.left_within_bounds(change)):
             return left
         if self._resembles(change):
             oracle = self.oracle_logits(Change(), count)
@@ -209,6 +225,13 @@ class Projection(Output):
     def _resembles(self, change: Change) -> bool:
         drifts = change.rounds and self.case.judgement.verdict == "drift"
         return drifts and resembles(change, self)
+
+    @cached_property
+    def floor_error(self) -> Tensor:
+        """What `error` would be if live were the floor."""
+        floor = self.case.yardstick.floor.logits
+        assert floor is not None
+        return self.effect_of(floor[: self.count])
 
     def effect_of(self, logits: Tensor) -> Tensor:
         """What it would add to `error` if the oracle's logits `[steps, vocab]` were these."""
@@ -257,7 +280,8 @@ class Projection(Output):
     def count(self) -> int:
         steps = self.case.judgement.steps
         late = steps.index[int(steps.over.int().argmax())] if steps and steps.over.any() else 0
-        return max(_STEPS, late + _STEPS // 2)
+        listed = list(accumulate(map(len, self.case.live.top or ()))) if self.case.live.logits is None else []
+        return max(_STEPS, late + _STEPS // 2, bisect_left(listed, min([_VALUES, *listed[-1:]])) + 1)
 
     def _columns(self, live: Tensor, oracle: Tensor) -> Tensor:
         return _leading(oracle)

@@ -116,7 +116,9 @@ def explain(case: Case, evidence: Convicted, from_cache: bool, failures: list[st
     settings = [cause for cause in causes.CATALOGUE if cause.in_config and not from_cache]
     rounds = [[*(one for one in own if not one.last_resort), *settings], [one for one in own if one.last_resort]]
     if clues.modules("attention") and not from_cache:  # where faults of positions and masks show first
-        rest = (one for one in causes.CATALOGUE if not (one.in_module or one.in_config or one.last_resort))
+        rest = (
+            one for one in causes.CATALOGUE if not (one.in_module or one.in_config or one.last_resort or one.pooled)
+        )
         rounds.append([cause for cause in rest if cause.effort])
     searches = ([fit for fits in causes.search(clues, tried, every=True) for fit in fits] for tried in rounds)
     found = next(filter(None, searches), [])

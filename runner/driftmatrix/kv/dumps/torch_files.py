@@ -52,6 +52,15 @@ def open_pt(path: Path) -> Contents:
 
 
 def _load(path: Path) -> Any:
+    return load_plain(
+        path,
+        "Use torch.save on plain tensors, lists and dicts; for a transformers cache, "
+        "[(layer.keys, layer.values) for layer in cache.layers].",
+    )
+
+
+def load_plain(path: Path, mend: str) -> Any:
+    """`mend` says what to do about a file that holds any other object."""
     with reading(path, ".pt"), warnings.catch_warnings(action="ignore"):
         try:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -59,8 +68,7 @@ def _load(path: Path) -> Any:
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise InputError(
                 f"{path}: holds {found[1][:80] if found else 'something other than tensors'}, which is not loaded, as "
-                "a pickle can run code. Use torch.save on plain tensors, lists and dicts; for a transformers cache, "
-                "[(layer.keys, layer.values) for layer in cache.layers]."
+                f"a pickle can run code. {mend}"
             ) from None
 
 

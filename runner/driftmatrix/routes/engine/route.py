@@ -23,6 +23,7 @@ from driftmatrix.routes.answer_arrays import AnswerReader
 from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.routes.route import Ability, Route
 from driftmatrix.secret import unsealed
+from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Exchanges, Prefilled, Request, Trace
 from driftmatrix.verdict import Basis
 
@@ -65,6 +66,10 @@ class EngineRoute(Route):
         if "generate" not in self._methods:
             raise RouteError(f"engine={self.cell.engine.name} has no method generate(prompts, steps). Add one.")
         provenance["devices"]["engine"] = f"Python {self._process().loaded['python']}"
+
+    def notes(self) -> list[Statement]:
+        is_withheld = bool(self.cell.adapter) and "adapter" not in self._signature["named"]
+        return [*super().notes(), *[state("note.adapter_not_given")] * is_withheld]
 
     def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
         return (self.cell.precision, "given") if "precision" in self._signature["named"] else None
@@ -170,6 +175,8 @@ class EngineRoute(Route):
             arguments["precision"] = cell.precision  # which is never `auto`
         if "model" in arguments:
             arguments["model"] = str(self.session.weights.checkpoint.path)
+        if "adapter" in arguments and (adapter := self.session.weights.adapter):
+            arguments["adapter"] = str(adapter.weights.parent.resolve())
         if "context" in arguments and not cell.context:
             arguments["context"] = -(-(self.longest_prompt()[0] + cell.output) // cell.block_size) * cell.block_size
         for option, value in unsealed(cell.engine.options):

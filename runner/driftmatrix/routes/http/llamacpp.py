@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 
+from driftmatrix.routes.http.adapters import Adapters, ServedAdapter
 from driftmatrix.routes.http.client import Budget, Endpoint
-from driftmatrix.routes.http.fields import id_list, optional, pick, required
+from driftmatrix.routes.http.fields import dig, id_list, optional, pick, required
 from driftmatrix.routes.http.llamacpp_decode import CacheLost, SlotDecode
 from driftmatrix.routes.http.reply import Ask, Form, Reply
 from driftmatrix.routes.http.server import Server
@@ -37,6 +39,16 @@ class LlamaCpp(Server):
         body = {"content": text, "add_special": True, "parse_special": True}  # as its completions and chats do
         ids = id_list(self.client.post("/tokenize", lambda: body, budget), "tokens") or ()
         return Reply(None, "", None, 0, len(ids), ids)
+
+    def _adapters(self, budget: Budget) -> Adapters:
+        """A request that lists adapters gets only those. One that was loaded with a scale keeps it."""
+        listed, loaded, off = self.info("/lora-adapters", budget), [], []
+        for one in listed if isinstance(listed, list) else []:
+            path, number, scale = required(one, "path", str), required(one, "id", int), dig(one, "scale")
+            fields = {"lora": [{"id": number, "scale": scale or 1}]}
+            loaded.append(ServedAdapter(PurePosixPath(path).stem, fields, path, is_on=bool(scale)))
+            off.append({"id": number, "scale": 0})
+        return Adapters(ServedAdapter(None, {"lora": off}), tuple(loaded), by_request=False)
 
     def facts(self, budget: Budget) -> dict[str, str]:
         card = pick(self.model_card(budget), model="id", vocab="meta.n_vocab", weight_bytes="meta.size")

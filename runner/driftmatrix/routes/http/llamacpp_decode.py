@@ -160,6 +160,7 @@ class SlotDecode:
         body = GREEDY | {"prompt": prompt, "cache_prompt": use_cache, "id_slot": -1 if self.slot is None else self.slot}
         if self.ask.sampler and "logit_bias" not in fields:  # the server's own order has the temperature last
             body |= {"samplers": ["temperature", "top_k", "top_p"], **self.ask.sampling(no_top_k=0)}
+        body |= self.ask.adapter_fields
         if self.client.endpoint.model:
             body["model"] = self.client.endpoint.model
         answer = self.client.post("/completion", lambda: body | fields, self.budget)

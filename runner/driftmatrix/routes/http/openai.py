@@ -70,7 +70,7 @@ class OpenAI(Server):
 
     def _answer(self, ask: Ask, style: Style, budget: Budget) -> object:
         body = style.body(ask, self.model_name(budget), self.endpoint.logprobs)
-        return self.client.post(style.path, lambda: {**body, **self.extra_fields(ask)}, budget)
+        return self.client.post(style.path, lambda: {**body, **self.extra_fields(ask), **ask.adapter_fields}, budget)
 
     def generate(self, ask: Ask, budget: Budget) -> Reply:
         answer = self._answer(ask, self.style, budget)

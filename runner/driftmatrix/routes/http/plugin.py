@@ -5,6 +5,7 @@ from typing import Any
 
 from driftmatrix.errors import RouteError, describe
 from driftmatrix.routes.answer import logprobs_in, token_ids, wrong
+from driftmatrix.routes.http.adapters import Adapters
 from driftmatrix.routes.http.client import Budget, Endpoint
 from driftmatrix.routes.http.fields import optional
 from driftmatrix.routes.http.reply import Ask, Reply, checked
@@ -38,6 +39,9 @@ class PluginDialect(Server):
         prompt_tokens, cached = (optional(dict(answer), name, int) for name in ("prompt_tokens", "cached_tokens"))
         top = logprobs_in(answer, tokens, ask.vocab)
         return checked(ask, Reply(tokens, "", top, len(tokens), prompt_tokens, cached_tokens=cached), ended=False)
+
+    def _adapters(self, budget: Budget) -> Adapters:
+        return Adapters()
 
     def facts(self, budget: Budget) -> dict[str, str]:
         return {}

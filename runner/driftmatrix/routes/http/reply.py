@@ -1,6 +1,7 @@
 """What is asked of a server, what comes back, and the checks that every reply must pass."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from driftmatrix.errors import RouteError
@@ -34,6 +35,8 @@ class Ask:
     messages: tuple[tuple[str, str], ...] | None = None
     speller: Speller | None = None
     thinking: bool = False
+    adapter_fields: Mapping[str, object] = field(default_factory=dict)
+    """What a request's body holds to be served with the right adapter."""
 
     @property
     def prompt_text(self) -> str:

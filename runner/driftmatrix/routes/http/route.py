@@ -14,6 +14,7 @@ from driftmatrix.records.types import Provenance, Record
 from driftmatrix.routes.answer import without_nulls
 from driftmatrix.routes.forms import forms_of
 from driftmatrix.routes.http import DIALECTS, Ask, Endpoint, Reply, Server, connect
+from driftmatrix.routes.http.adapters import Adapters, ServedAdapter
 from driftmatrix.routes.http.recall import same_answer
 from driftmatrix.routes.http.reply import Form
 from driftmatrix.routes.http.standard import Style
@@ -35,6 +36,8 @@ class ServerRoute(Route):
     """It is off by default, so that a prefix cache never answers in place of the route under test."""
     _styles: dict[str | None, Style] = field(default_factory=dict)
     """How the server at each address takes a prompt, once it has been asked."""
+    _adapters: dict[str | None, Adapters] = field(default_factory=dict)
+    """The adapters that the server at each address has."""
 
     def warm(self) -> Route:
         return replace(self, use_cache=True)
@@ -77,8 +80,10 @@ class ServerRoute(Route):
     def notes(self) -> list[Statement]:
         style = self._styles.get(self.cell.server.url, Style())
         refused = style.logprobs == "none" and self.cell.server.logprobs > 0
+        unasked = [one.name for one in self._loaded.loaded if one.is_on and not (self.cell.adapter or self._meant)]
         return [
             *super().notes(),
+            *[state("note.server_adapter", names=unasked)] * bool(unasked),
             *[state("note.form", form=style.form, refused=refused)] * (style.form != "ids" or refused),
         ]
 
@@ -123,6 +128,7 @@ class ServerRoute(Route):
         endpoint = Endpoint(url, model, given.api_key_env, given.timeout, given.retries, given.logprobs)
         with closing(connect(given.name, endpoint)) as server:
             if given.url not in self._styles:
+                self._adapters[given.url] = server.adapters()
                 ids = tuple(tokenizer.encode(_GREETING)) if tokenizer.size else (3, 4)
                 chat = (("user", _GREETING),) if tokenizer.has_template else None
                 self._styles[given.url] = server.find_style(self._ask(Request("greeting", ids, 1, messages=chat)))
@@ -145,6 +151,21 @@ class ServerRoute(Route):
         was_cut = cancelled is not None and cancelled.result()
         return None if was_cut else state("not_cancelled", refused=whole is None, output=dropped.output), answers
 
+    @property
+    def _loaded(self) -> Adapters:
+        return self._adapters.get(self.cell.server.url, Adapters())
+
+    @property
+    def _meant(self) -> ServedAdapter | None:
+        return self._loaded.meant(self.cell.adapter, unsealed(self.cell.server.model))
+
+    def under_another_adapter(self, request: Request) -> Statement | None:
+        if not (other := self._loaded.other_than(self._meant)):
+            return None
+        with self._connect() as server:
+            server.complete(replace(self._ask(request), adapter_fields=other.fields))
+        return state("served_adapter", name=other.name and scrubbed(other.name))
+
     def through_front(self, request: Request, form: Literal["text", "chat"]) -> Trace:
         with self._connect() as server:
             return as_trace(server.through_front(self._ask(request), form))
@@ -165,6 +186,7 @@ class ServerRoute(Route):
         cell, tokenizer = self.cell, self.session.tokenizer
         ends, vocab = tokenizer.eos_ids, self.session.weights.shape.vocab
         ask = Ask(request.ids, request.output, ends, cell.eos == "stop", vocab, self.use_cache, request.sampler)
+        ask = replace(ask, adapter_fields=meant.fields) if (meant := self._meant) else ask
         text = tokenizer.text_of(request.ids)
         return replace(ask, text=text, messages=request.messages, speller=tokenizer.spelling, thinking=cell.thinking)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.http.adapters import Adapters, ServedAdapter
 from driftmatrix.routes.http.breakdown import up_to_a_breakdown
 from driftmatrix.routes.http.client import Body, Budget, Client, Dropped, Endpoint, TimedOut, Unusable
 from driftmatrix.routes.http.fields import base_name, dig, optional, required
@@ -28,6 +29,9 @@ class Server(ABC):
 
     sets_thinking = True
     """Whether a chat can tell the server's template to turn thinking on or off."""
+
+    adapter_field = "model"
+    """The field in which a request names its adapter."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -98,10 +102,25 @@ class Server(ABC):
                 cards = optional(self.client.get("/v1/models", budget), "data", list) or []
             except Unusable as error:
                 raise RouteError(f"{error} With server.model set, the list of models is not needed.") from None
+            cards = [card for card in cards if not _is_adapter(card)]
             if len(cards) != 1:
                 raise RouteError(f"The server lists {len(cards)} models at /v1/models. Name one with server.model.")
             self._model = required(cards[0], "id", str)
         return self._model
+
+    def adapters(self) -> Adapters:
+        return self._without_key(lambda: self._adapters(self.client.budget()))
+
+    def _adapters(self, budget: Budget) -> Adapters:
+        """vLLM and SGLang list each adapter as a model with a parent."""
+        cards = dig(self.info("/v1/models", budget), "data")
+        cards = list(filter(_is_adapter, cards)) if isinstance(cards, list) else []
+        loaded = tuple(
+            ServedAdapter(name := str(dig(card, "id")), {self.adapter_field: name}, str(dig(card, "root") or ""))
+            for card in cards
+        )
+        base = {"model": dig(cards[0], "parent")} if cards and self.adapter_field == "model" else {}
+        return Adapters(ServedAdapter(None, base), loaded)
 
     def complete(self, ask: Ask) -> Reply:
         started, budget = time.perf_counter(), self.client.budget()
@@ -144,3 +163,7 @@ class Server(ABC):
         except RouteError as error:
             message = self._redact(str(error))
         raise RouteError(message)  # Outside the handler, so that no chained exception keeps the server's words.
+
+
+def _is_adapter(card: object) -> bool:
+    return dig(card, "parent") not in (None, "", dig(card, "id"))

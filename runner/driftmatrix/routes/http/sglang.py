@@ -10,6 +10,8 @@ from driftmatrix.routes.http.server import Server
 
 
 class SGLang(Server):
+    adapter_field = "lora_path"
+
     def generate(self, ask: Ask, budget: Budget) -> Reply:
         answer = self.client.post("/generate", lambda: self._body(ask), budget)
         finish = dig(answer, "meta_info.finish_reason.type")
@@ -58,6 +60,7 @@ class SGLang(Server):
             "return_logprob": self.endpoint.logprobs > 0,
             "top_logprobs_num": self.endpoint.logprobs,
             "logprob_start_len": -1,  # None for the prompt.
+            **ask.adapter_fields,
         }
         if not ask.use_cache:  # Older versions know only the first name.
             body["extra_key"] = body["cache_salt"] = secrets.token_hex(16)

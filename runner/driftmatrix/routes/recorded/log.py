@@ -8,7 +8,7 @@ from typing import Any
 
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.jsonstream import BadValue, json_values
-from driftmatrix.routes.answer import token_ids
+from driftmatrix.routes.answer import PROMPTS, token_ids
 from driftmatrix.routes.answer_arrays import FIELDS
 from driftmatrix.routes.http.route import as_trace
 from driftmatrix.routes.http.saved import read_saved
@@ -17,7 +17,6 @@ from driftmatrix.statement import Statement, state
 from driftmatrix.textfile import read_lines
 from driftmatrix.trace import Exchanges, Request, Trace
 
-_PROMPTS = ("prompt_ids", "input_ids", "prompt_token_ids")
 _FIELDS = tuple(name for name in FIELDS if "state" not in name and name != "cached_tokens")
 """The fields read from a log. States are left out, since there `state` is likely to say how a job ended."""
 _EVIDENCE = re.compile("logit|logprob|prob|hidden")
@@ -39,10 +38,7 @@ class LogRoute(RecordedRoute):
         return [state("note.no_output", lines=sorted(self._empty))] if self._empty else []
 
     def recorded(self) -> Exchanges:
-        last = (0, 0)
-        for line, entry in _objects(self.path):
-            last = (line, last[1] + 1 if line == last[0] else 1)  # a list on one line has several
-            name = f"line {line}" + f", entry {last[1]}" * (last[1] > 1)
+        for line, name, entry in entries_in(self.path):
             try:
                 request, trace = self._read(name, entry)
             except RouteError as error:
@@ -64,18 +60,20 @@ class LogRoute(RecordedRoute):
                 )
             request = self.request(name, saved.prompt, saved.reply.returned, saved.settings, saved.unmodelled)
             return request, as_trace(saved.reply)
-        key = next((key for key in _PROMPTS if key in entry), _PROMPTS[0])
+        key = next((key for key in PROMPTS if key in entry), PROMPTS[0])
         prompt = token_ids(key, entry.get(key), vocab)
         answer: Mapping[str, Any] = {k: v for k, v in entry.items() if k in _FIELDS or _EVIDENCE.search(k)}
         trace = self.reader.trace(answer, len(prompt))
         return self.request(name, prompt, len(trace.tokens or ()), entry), trace
 
 
-def _objects(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with the line that it starts on. A value may run over several lines. A list gives its items."""
+def entries_in(path: Path) -> Iterator[tuple[int, str, Any]]:
+    """Each JSON value with the line that it starts on, and a name for that place. A list gives its items."""
+    last = (0, 0)
     try:
         for parsed in json_values(read_lines(path), skip="[]"):
-            yield parsed.line, parsed.value
+            last = (parsed.line, last[1] + 1 if parsed.line == last[0] else 1)  # a list on one line has several
+            yield parsed.line, f"line {parsed.line}" + f", entry {last[1]}" * (last[1] > 1), parsed.value
     except BadValue as bad:
         raise InputError(
             f"{path}, line {bad.line}: it is not whole JSON ({bad}). "

@@ -14,9 +14,11 @@ from driftmatrix.kv.safetensors_file import SafetensorsFile, check_checksums
 from driftmatrix.paths import local
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import PRECISIONS, Precision
+from driftmatrix.plan.recordings import sides_in
 from driftmatrix.records.types import Provenance
 from driftmatrix.routes.recorded.kv_file import KvFileRoute
 from driftmatrix.routes.recorded.log import LogRoute
+from driftmatrix.routes.recorded.rollouts import RolloutRoute
 from driftmatrix.routes.recorded.route import RecordedRoute
 from driftmatrix.routes.route import Route
 from driftmatrix.session import Session
@@ -30,7 +32,10 @@ def open_traces(cell: Cell, session: Session) -> Route:
     path = local(cell.file or "")
     if path.is_dir():
         raise InputError(f"{cell.file}: it is a folder. Give its files, as in {path}/*.safetensors.")
-    if (found := format_of(path)) is None:
+    found = format_of(path)
+    if cell.trainer_file or (found in (None, "zip") and sides_in(path)):
+        return RolloutRoute(cell, session)
+    if found is None:
         return LogRoute(cell, session)
     if found != "safetensors":
         raise InputError(f"{cell.file}: it is neither a trace file nor a log. For a KV dump, use `driftmatrix kv`.")

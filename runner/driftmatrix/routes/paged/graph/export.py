@@ -38,7 +38,8 @@ def compiler_message(error: BaseException) -> str:
 
 def exported(session: Session, batch: int, width: int) -> Path:
     weights = session.weights
-    name = digest([weights.checkpoint.name, weights.checkpoint.revision, torch.__version__])
+    adapter = [weights.adapter.name, weights.adapter.revision] if weights.adapter else []
+    name = digest([weights.checkpoint.name, weights.checkpoint.revision, *adapter, torch.__version__])
     folder = session.out / "onnx" / f"{name}-{batch}x{width}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -54,7 +55,7 @@ def exported(session: Session, batch: int, width: int) -> Path:
 
 def _export(session: Session, batch: int, width: int, path: Path) -> None:
     spec = dense_spec(session.weights.checkpoint)
-    graph = load_graph(spec, session.weights.shards, torch.float32)
+    graph = load_graph(spec, session.weights, torch.float32)
     ids = torch.zeros(batch, width, dtype=torch.long)
     example = (ids, ids.clone(), torch.ones_like(ids, dtype=torch.bool), *empty_past(spec, batch, torch.float32))
     past = torch.export.Dim("past")

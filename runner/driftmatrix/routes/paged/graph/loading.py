@@ -1,20 +1,19 @@
 """Fills the dense graph from safetensors files. Every weight must find its place, and every place its weight."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 import torch
 from safetensors.torch import load_file
 
 from driftmatrix.checkpoint.dense import DenseSpec
 from driftmatrix.errors import RouteError
+from driftmatrix.models.weights import Weights
 from driftmatrix.routes.paged.graph.dense import DenseGraph
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 
-def load_graph(spec: DenseSpec, shards: Sequence[Path], dtype: torch.dtype, fp32_head: bool = False) -> DenseGraph:
-    if not shards:
+def load_graph(spec: DenseSpec, source: Weights, dtype: torch.dtype, fp32_head: bool = False) -> DenseGraph:
+    """An adapter is merged into the weights, as it is for most static graphs."""
+    if not (shards := source.shards):
         raise RouteError("the dense graph reads safetensors, and this checkpoint has none, or lacks a shard.")
     stored = {name.removeprefix("model."): weight for path in shards for name, weight in load_file(path).items()}
     weights = {name: weight.to(dtype) for name, weight in stored.items()}
@@ -24,6 +23,7 @@ def load_graph(spec: DenseSpec, shards: Sequence[Path], dtype: torch.dtype, fp32
                 f"tie_word_embeddings is true, but {_HEAD} differs from the embedding and would be unused."
             )
         weights[_HEAD] = weights[_EMBEDDING]
+    weights |= {name.removeprefix("model."): weight.to(dtype) for name, weight in source.merged().items()}
     graph = DenseGraph(spec)
     places = graph.state_dict()
     shared = places.keys() & weights.keys()

@@ -66,7 +66,7 @@ class CommandProducer:
                 "padding": cell.padding,
                 "precision": cell.prefill.precision,
                 "device": cell.prefill.device,
-            }
+            } | ({"adapter": str(weights.adapter.weights.parent.resolve())} if weights.adapter else {})
             request.write_text(json.dumps(asked), encoding="utf-8")
             self._run([*_arguments(cell), str(request), str(result)])
             if not result.is_file():

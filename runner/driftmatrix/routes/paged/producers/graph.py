@@ -28,7 +28,7 @@ def make(cell: Cell, session: Session) -> GraphProducer:
     backend, device = cell.prefill.backend, cell.prefill.device
 
     def build() -> Run:
-        graph = load_graph(spec, session.weights.shards, dtype, cell.prefill.precision == "head_fp32").to(device)
+        graph = load_graph(spec, session.weights, dtype, cell.prefill.precision == "head_fp32").to(device)
         if not backend:
             return graph
         torch.compiler.reset()

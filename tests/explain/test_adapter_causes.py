@@ -1,0 +1,102 @@
+"""Faults of an adapter, made with peft's own modules and options, and named from logprobs or from a cache."""
+
+import pytest
+import torch
+from peft.tuners.lora import LoraLayer
+
+from tests import rl
+from tests.cells import audit, load
+from tests.stock_engine import as_logprobs, decoded
+
+PROMPTS = rl.random_prompts(3, 40).tolist()
+
+
+def scaled(factor, only=""):
+    def spoil(model):
+        for path, part in model.named_modules():
+            if isinstance(part, LoraLayer) and only in path:
+                part.scaling["default"] *= factor
+        return model
+
+    return spoil
+
+
+def without_saved(model):
+    model.base_model.model.lm_head.enable_adapters(False)
+    return model
+
+
+def merged(model):
+    return model.merge_and_unload()
+
+
+FAULTS = {
+    "healthy": ({}, lambda model: model, None),
+    "healthy and merged": ({}, merged, None),
+    "left out": ({}, lambda model: model.unload(), "without the adapter"),
+    "one kind": ({}, scaled(0, "down_proj"), "left out in model.layers.*.mlp.down_proj"),
+    "the MLP": ({}, scaled(0, ".mlp."), "mlp.gate_proj, model.layers.*.mlp.up_proj and"),
+    "rslora": ({"use_rslora": True}, scaled(0.5), "0.5 times its scale, by taking the scale to be alpha / r"),
+    "alpha": ({}, scaled(4), "4 times its scale, by taking the scale to be alpha"),
+    "fitted": ({}, scaled(0.7), "0.7 times its scale"),
+    "saved": ({"modules_to_save": ["lm_head"]}, without_saved, "modules_to_save"),
+    "rounded away": ({"size": 0.0004}, lambda model: merged(model).float(), "merged into BF16"),
+}
+
+
+def judged(base, tmp_path, name, top):
+    options, spoil, _ = FAULTS[name]
+    adapter = rl.save_adapter(base, tmp_path / "adapter", **{"size": 0.02, **options})
+    model = spoil(rl.adapted(base, adapter))
+    lines = [{"prompt_ids": ids, **as_logprobs(*decoded(model, ids, 32)[:2], top)} for ids in PROMPTS]
+    return audit(base, adapter=adapter, file=rl.write_log(tmp_path / "log.jsonl", lines), recorded=True)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_of_the_adapter_is_named_from_logprobs(tiny, tmp_path, name):
+    record, said = judged(tiny(), tmp_path, name, 20), FAULTS[name][2]
+    assert (record["verdict"], record["cause"]) == (("drift", "adapter") if said else ("noise", None)), record[
+        "finding"
+    ]
+    assert (said or "rounding") in record["finding"]
+    assert record["operator"] == {"one kind": "model.layers.*.mlp.down_proj", "the MLP": "model.layers.*.mlp"}.get(name)
+
+
+ENGINE = """
+import torch
+from tests.cells import plain_pass
+from tests.explain.test_adapter_causes import FAULTS
+from tests.rl import adapted
+
+class Engine:
+    def __init__(self, model, adapter, fault):
+        self.model = FAULTS[fault][1](adapted(model, adapter))
+
+    def generate(self, prompts, steps):
+        answers = []
+        for ids in prompts:
+            tokens = []
+            for _ in range(steps):
+                logits, kv = plain_pass(getattr(self.model, "get_base_model", lambda: self.model)(), ids + tokens)
+                tokens.append(int(logits[-1].argmax()))
+            answers.append({"output_ids": tokens, "logits": logits[-steps:], "kv": kv})
+        return answers
+"""
+
+
+@pytest.mark.parametrize("name", ["healthy", "left out", "one kind", "fitted"])
+def test_an_engine_is_given_the_adapter_and_its_cache_names_the_fault(tiny, tmp_path, engines_inline, name):
+    adapter, said = rl.save_adapter(tiny(), tmp_path / "adapter", 0.02), FAULTS[name][2]
+    (tmp_path / "engine.py").write_text(ENGINE)
+    record = audit(tiny(), adapter=adapter, engine=f"{tmp_path}/engine.py:Engine", options={"fault": name}, output=4)
+    assert (record["verdict"], record["cause"]) == (("drift", "adapter") if said else ("exact", None)), record[
+        "finding"
+    ]
+    assert (said or "").removesuffix(" times its scale") in record["finding"]
+
+
+def test_stale_weights_are_named_in_any_log(tiny, tmp_path):
+    model = load(old := rl.save_moved(tiny(), tmp_path / "old", 0.005), torch.bfloat16)
+    lines = [{"prompt_ids": ids, **as_logprobs(*decoded(model, ids, 32)[:2], 5)} for ids in PROMPTS]
+    record = audit(tiny(), earlier=[old], file=rl.write_log(tmp_path / "log.jsonl", lines), recorded=True)
+    assert record["cause"] == "stale_weights" and old in record["finding"]

@@ -21,7 +21,7 @@ from driftmatrix.checkpoint.locate import locate
 from driftmatrix.explain.causes import CATALOGUE
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.output import Projection
-from driftmatrix.explain.hypothesis import fall_of
+from driftmatrix.explain.hypothesis import Family, fall_of
 from driftmatrix.plan.cell import Cell
 from driftmatrix.routes import make_route
 from driftmatrix.routes.paged.route import PagedRoute
@@ -75,6 +75,7 @@ def measure(name, make, cells, prompts):
         for case in () if name in FAULTY else cases:
             clues = Clues(case, Projection(case), Effort.SLIGHT)
             tried = (one for cause in CATALOGUE if cause.effort == Effort.SLIGHT for one in cause.hypotheses(clues))
+            tried = (each for one in tried for each in (clues.fitted(one) if isinstance(one, Family) else [one]))
             falls.append(max((fall_of(one.change, clues.evidence), words(one.found)) for one in tried))
     return dict(outcomes), max(falls, default=None), f"search / verdict: {seconds['search'] / seconds['verdict']:.2f}"
 

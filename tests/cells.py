@@ -45,8 +45,12 @@ _KEYS = {name.replace(".", "_"): name for name in KEYS}
 _scratch = tempfile.TemporaryDirectory()
 
 
-@lru_cache(maxsize=8)
 def session(model, adapter=None):
+    return _session(model, adapter)
+
+
+@lru_cache(maxsize=8)
+def _session(model, adapter):
     return Session.of(locate(model, None, adapter), Path(tempfile.mkdtemp(dir=_scratch.name)), 256)
 
 

@@ -63,6 +63,7 @@ class Fake:
     gather: int = 0  # Hold generation calls, for up to 5 s, until this many have been in flight together.
     key: str | None = None  # Required as a bearer token. The refusal echoes what was sent.
     info: bool = True  # False: a proxy that passes on nothing but generation.
+    adapters: Collection = ()  # Names of LoRA adapters to list beside the model, as vLLM and SGLang do.
 
     url: str = ""
     requests: list = field(default_factory=list)  # Bodies of generation calls, as they came.

@@ -7,11 +7,14 @@ with the product.
 import json
 from pathlib import Path
 
+import gguf
 import peft
 import torch
+from safetensors.torch import load_file
 from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.cells import load
+from tools.write_gguf import head_dim, pair_adjacent
 
 
 def save_adapter(base, folder, size=0.05, seed=0, **options):
@@ -78,7 +81,7 @@ def sample(model, prompts, steps=32, sampler=None, reported=None, prefix=None, t
 
 
 @torch.no_grad()
-def train(model, lines, settings=None, pack=1, shift=0):
+def train(model, lines, settings=None, pack=1, shift=0, process=processed):
     """The lines with the trainer's logprobs. With `pack`, so many sequences share a row under one causal mask."""
     settings, scored = {"temperature": 0.7} if settings is None else settings, []
     for start in range(0, len(lines), pack):
@@ -87,7 +90,7 @@ def train(model, lines, settings=None, pack=1, shift=0):
         ids, positions = torch.cat(sequences)[None], torch.cat([torch.arange(len(one)) for one in sequences])[None]
         logits = model(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits[0]
         for line, own, rows in zip(group, sequences, logits.split(list(map(len, sequences))), strict=True):
-            values = processed(rows.roll(1 - shift, 0), **settings).gather(1, own[:, None])[:, 0]
+            values = process(rows.roll(1 - shift, 0), **settings).gather(1, own[:, None])[:, 0]
             scored.append({**line, "trainer_logprobs": values[len(line["prompt_ids"]) :].tolist()})
     return scored
 
@@ -151,3 +154,22 @@ def write_slime(folder, lines, step=3, **more):
     for path, samples in zip(paths, (rollouts, trained[::-1]), strict=True):
         torch.save({"rollout_id": step, "samples": samples}, path)
     return list(map(str, paths))
+
+
+def write_gguf_adapter(adapter, out, config):
+    """A Llama adapter as llama.cpp loads it. `config` is the base's config.json."""
+    writer = gguf.GGUFWriter(out, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, peft.LoraConfig.from_pretrained(adapter).lora_alpha)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for key, tensor in load_file(Path(adapter, "adapter_model.safetensors")).items():
+        path, factor = key.removeprefix("base_model.model.").removesuffix(".weight").split(".lora_")
+        if factor == "B" and path.endswith(("q_proj", "k_proj")):
+            tensor = pair_adjacent(tensor, head_dim(config))
+        writer.add_tensor(f"{names.get_name(path)}.weight.lora_{factor.lower()}", tensor.float().contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(out)

@@ -20,7 +20,7 @@ def with_config(tiny, folder, **changes):
 
 def adapter(_tiny, folder):
     folder.mkdir()
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
     return [f"model={folder}"]
 
 
@@ -31,7 +31,7 @@ def picture(tiny, folder):
 
 
 CASES = {
-    "is a PEFT adapter": adapter,
+    "is of the kind IA3": adapter,
     "holds a part of type image": picture,
     "needs its own modelling code": lambda tiny, folder: with_config(
         tiny, folder, model_type="acme", auto_map={"AutoConfig": "configuration_acme.Config"}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 
 from tests import rl
@@ -84,6 +85,7 @@ class Engine:
 """
 
 
+@pytest.mark.slow(inline=True)
 @pytest.mark.parametrize("name", ["healthy", "left out", "one kind", "fitted"])
 def test_an_engine_is_given_the_adapter_and_its_cache_names_the_fault(tiny, tmp_path, engines_inline, name):
     adapter, said = rl.save_adapter(tiny(), tmp_path / "adapter", 0.02), FAULTS[name][2]
@@ -100,3 +102,12 @@ def test_stale_weights_are_named_in_any_log(tiny, tmp_path):
     lines = [{"prompt_ids": ids, **as_logprobs(*decoded(model, ids, 32)[:2], 5)} for ids in PROMPTS]
     record = audit(tiny(), earlier=[old], file=rl.write_log(tmp_path / "log.jsonl", lines), recorded=True)
     assert record["cause"] == "stale_weights" and old in record["finding"]
+
+
+@pytest.mark.slow(inline=True)
+def test_a_fault_of_the_base_under_an_adapter_keeps_its_own_name(tiny, tmp_path):
+    adapter = rl.save_adapter(tiny(), tmp_path / "adapter", 0.02)
+    model = PeftModel.from_pretrained(load(tiny(), torch.bfloat16, hidden_act="gelu"), adapter)
+    lines = [{"prompt_ids": ids, **as_logprobs(*decoded(model, ids, 32)[:2], 20)} for ids in PROMPTS]
+    record = audit(tiny(), adapter=adapter, file=rl.write_log(tmp_path / "log.jsonl", lines), recorded=True)
+    assert record["cause"] != "adapter" and "gelu" in record["finding"].lower()

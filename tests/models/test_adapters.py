@@ -125,3 +125,14 @@ def test_an_adapter_names_its_base_and_is_an_axis(tiny, tmp_path):
 def test_the_dense_graph_gets_the_adapter_too(tiny, tmp_path):
     adapter = save_adapter(tiny("qwen2"), tmp_path, use_dora=True, modules_to_save=["lm_head"])
     assert audit(tiny("qwen2"), adapter=adapter, prefill="graph", width=16, precision="fp32")["verdict"] == "noise"
+
+
+def test_an_adapter_is_found_by_its_hub_id(tiny, tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--adapter"
+    save_adapter(tiny(), repository / "snapshots" / "abc123")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("abc123")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    cell = make_cell("someone/adapter")
+    assert cell.weights == (tiny(), None, "someone/adapter")
+    assert locate(*cell.weights).adapter.weights.parent.name == "abc123"

@@ -14,6 +14,7 @@ from tests import rl
 from tests.cells import audit, cli, live_rows, load
 
 BF16 = torch.bfloat16
+SLOW = pytest.mark.slow(inline=True)
 PROMPTS = rl.random_prompts(32)
 
 
@@ -64,6 +65,7 @@ def test_each_frameworks_export_gives_a_row_for_each_side(base, tmp_path, write)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(BF16, "bf16"), (torch.float16, "fp16"), (torch.float32, "fp32")])
+@SLOW
 def test_a_healthy_batch_passes_at_its_own_precision(base, tmp_path, dtype, precision):
     records = sides(base, tmp_path, healthy(base, dtype))
     assert outcomes(records) == ["noise", "noise"]
@@ -107,6 +109,7 @@ def test_the_frameworks_figures_follow_their_formulas_and_stand_beside_rounding(
         ({"temperature": 0.83}, None, {"temperature": 0.83}, ["noise", "noise"]),
     ],
 )
+@SLOW
 def test_the_side_that_is_not_the_sampled_distribution_is_blamed(base, tmp_path, sampler, reported, trainer, expected):
     model = model_of(base)
     records = sides(base, tmp_path, rl.train(model, rl.sample(model, PROMPTS, 32, sampler, reported), trainer))
@@ -119,6 +122,7 @@ def test_the_side_that_is_not_the_sampled_distribution_is_blamed(base, tmp_path,
     )
 
 
+@SLOW
 def test_tokens_that_do_not_fit_the_declared_temperature_are_the_rollouts_fault(base, tmp_path):
     model = model_of(base)
     lines = rl.train(model, rl.sample(model, PROMPTS, 32, {"temperature": 1.2}, {"temperature": 0.7}))
@@ -126,6 +130,7 @@ def test_tokens_that_do_not_fit_the_declared_temperature_are_the_rollouts_fault(
 
 
 @pytest.mark.parametrize("share", [0.003, 0.1])
+@SLOW
 def test_stale_weights_are_named_with_the_member_that_fits(base, tmp_path, share):
     earlier = [rl.save_moved(base, tmp_path / f"step{seed}", share, seed) for seed in (1, 2)]
     lines = rl.train(model_of(base), rl.sample(model_of(earlier[1]), PROMPTS))
@@ -137,11 +142,13 @@ def test_stale_weights_are_named_with_the_member_that_fits(base, tmp_path, share
         assert outcomes(sides(base, tmp_path, healthy(base), earlier=earlier)) == ["noise", "noise"]
 
 
+@SLOW
 def test_an_update_that_bf16_rounds_away_is_not_staleness(base, tmp_path):
     master = rl.save_moved(base, tmp_path / "master", 0.0005, dtype=torch.float32)
     assert outcomes(sides(master, tmp_path, healthy(master), earlier=[base])) == ["noise", "noise"]
 
 
+@SLOW
 def test_a_fault_too_slight_for_one_rollout_is_found_in_many(base, tmp_path):
     old = model_of(rl.save_moved(base, tmp_path / "old", 0.012))
     lines = rl.train(model_of(base), rl.sample(old, rl.random_prompts(96), 16))
@@ -150,6 +157,7 @@ def test_a_fault_too_slight_for_one_rollout_is_found_in_many(base, tmp_path):
     assert outcomes(sides(base, tmp_path, lines)) == ["unexplained", "noise"]
 
 
+@SLOW
 def test_the_breakdown_names_the_version_that_is_wrong(base, tmp_path):
     old = model_of(rl.save_moved(base, tmp_path / "old", 0.05))
     stale = rl.train(model_of(base), rl.sample(old, PROMPTS[:8], seed=1))
@@ -163,6 +171,7 @@ def test_the_breakdown_names_the_version_that_is_wrong(base, tmp_path):
 
 
 @pytest.mark.parametrize(("tokens", "said"), [(16, "blocks of 16"), (23, "all of the prompt but its last")])
+@SLOW
 def test_a_prefix_from_older_weights_is_named(base, tmp_path, tokens, said):
     old = rl.save_moved(base, tmp_path / "old", 0.05)
     lines = rl.train(model_of(base), rl.sample(model_of(base), PROMPTS, prefix=(model_of(old), tokens)))
@@ -171,6 +180,7 @@ def test_a_prefix_from_older_weights_is_named(base, tmp_path, tokens, said):
 
 
 @pytest.mark.parametrize("how", ["later", "earlier", "logits"])
+@SLOW
 def test_logprobs_that_are_shifted_by_one_are_named(base, tmp_path, how):
     lines = rl.train(model_of(base), healthy(base), shift=how == "logits")
     if how != "logits":
@@ -180,17 +190,20 @@ def test_logprobs_that_are_shifted_by_one_are_named(base, tmp_path, how):
 
 
 @pytest.mark.parametrize("pack", [4, 16])
+@SLOW
 def test_sequences_that_see_each_other_in_a_pack_are_named(base, tmp_path, pack):
     records = sides(base, tmp_path, rl.train(model_of(base), healthy(base), pack=pack))
     assert outcomes(records) == ["noise", "mask"] and "trainer's packing" in records[1]["finding"]
 
 
+@SLOW
 def test_the_rest_of_the_catalogue_is_tried_too(base, tmp_path):
     wrong = load(base, BF16, rope_parameters={"rope_type": "default", "rope_theta": 10000.0})
     records = sides(base, tmp_path, rl.train(model_of(base), rl.sample(wrong, PROMPTS)))
     assert outcomes(records) == ["rope_theta", "noise"]
 
 
+@SLOW
 def test_an_adapter_that_never_reached_the_sampler_is_not_called_stale(base, tmp_path):
     first, latest = (rl.save_adapter(base, tmp_path / f"step{seed}", 0.01, seed) for seed in (1, 2))
     trainer, keys = rl.adapted(base, latest), {"adapter": latest, "earlier": [first]}
@@ -201,18 +214,21 @@ def test_an_adapter_that_never_reached_the_sampler_is_not_called_stale(base, tmp
         ]
 
 
+@SLOW
 def test_two_sides_that_agree_on_other_weights_are_said_to(base, tmp_path):
     records = sides(base, tmp_path, healthy(old := rl.save_moved(base, tmp_path / "old", 0.1)), earlier=[old])
     assert outcomes(records) == ["stale_weights"] * 2 and "The two sides agree" in records[0]["finding"]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@SLOW
 def test_healthy_router_flips_are_not_drift(tiny, tmp_path, family):
     folder = tiny(family)
     lines = rl.train(model_of(folder), rl.sample(model_of(folder), rl.random_prompts(96), 16))
     assert outcomes(sides(folder, tmp_path, lines)) == ["noise", "noise"]
 
 
+@SLOW
 def test_a_scored_logprob_that_is_not_finite_is_drift(base, tmp_path):
     lines = json.loads(json.dumps(healthy(base)))
     lines[20]["trainer_logprobs"][3] = lines[21]["logprobs"][11] = None  # the second is masked
@@ -247,6 +263,7 @@ class _Runs:
         return os.mkdir, (self.path,)
 
 
+@SLOW
 def test_a_pickle_that_would_run_code_is_refused_and_numpy_arrays_are_read(base, tmp_path):
     files = rl.write_slime(tmp_path, healthy(base)[:4], metadata=_Runs(str(tmp_path / "ran")))
     done, _ = traces(base, tmp_path, *files)

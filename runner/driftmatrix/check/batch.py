@@ -110,11 +110,13 @@ class Batch:
                 sums[at] += float(errors_of(reference, one, one.values(side), sampler, oracle, floor)[1].sum())
         return max(sums) / max(sums[0], 1e-30)
 
-    def notes(self, drifts: bool) -> list[Statement]:
+    def notes(self, leader: RequestResult) -> list[Statement]:
+        drifts, cause = leader.verdict == "drift", leader.decision.cause_name
         own, settings = self._own, list(self.route.settings.values())
         after = [said(one) for one in dict.fromkeys(sides.taken_after[self.route.side] for sides in settings)]
         counts = {"rollouts": self.route.count, "tokens": own.whole.tokens, "ratio": own.whole.ratio}
         notes = [state("note.batch", **counts, after=after), *filter(None, [settings[0].sampled])]
+        notes += [state("note.earlier")] * (cause == "unexplained" and not self.reference.cell.earlier)
         if drifts and (uneven := self._uneven()):
             notes.append(uneven)
         alike = own.whole.mismatch < POOLED.ratio * own.whole.floor < own.whole.error

@@ -165,7 +165,7 @@ def _listed(result: CellResult, served: Served, kept: Kept, pool: Pool | Batch) 
         return result
     ranked = sorted(result.requests, key=lambda one: (-urgency(one)[0], one.severity), reverse=True)
     if isinstance(pool, Batch):
-        notes = (*pool.notes(ranked[0].verdict == "drift"), *result.notes)
+        notes = (*pool.notes(replace(result, requests=ranked, worst_first=True).leader), *result.notes)
         return replace(result, requests=ranked, notes=notes, worst_first=True, batch=pool.record())
     counts = [kept.counts([one.verdict for one in ranked], pool)] * (result.read > 1)
     return replace(result, requests=ranked, notes=(*counts, *result.notes), worst_first=True)

@@ -15,7 +15,8 @@ _PRECISIONS: tuple[Precision, ...] = ("bf16", "head_fp32", "fp16")
 
 def forecast(route: HoldsRollouts, reference: ModelReference) -> dict[Precision, list[float]]:
     """Each side is taken to round as the reference does, and independently of the other. It takes a sample."""
-    cells = [reference.cell.but(precision=precision) for precision in _PRECISIONS]
+    matmul = "widened" if reference.cell.reference_device == "cpu" else None  # where FP16's own kernels are very slow
+    cells = [reference.cell.but(precision=precision, **{"reference.matmul": matmul}) for precision in _PRECISIONS]
     floors = [replace(reference, cell=cell, weights=reference.weights.claimed_by(cell)).floor_model() for cell in cells]
     mismatches = [Mismatch() for _ in floors]
     for one, logits in scored_logits(reference, [reference.oracle_model(), *floors], route.sample[::2]):

@@ -14,11 +14,11 @@ import torch
 
 from driftmatrix.check.result import CellResult
 from driftmatrix.check.serving import Served
-from driftmatrix.check.signs import Signs, level_of
+from driftmatrix.check.signs import Signs
 from driftmatrix.check.worst import KEPT
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.judge.bounds import ENOUGH, FINENESS
-from driftmatrix.judge.fineness import beside_the_reference, grid_of, head_grid
+from driftmatrix.judge.fineness import beside_the_reference, grid_of, head_grid, level_of
 from driftmatrix.judge.judgement import Judgement, has_heads
 from driftmatrix.judge.ratio import excess, typical
 from driftmatrix.models.support import check_fp64
@@ -106,7 +106,7 @@ def _first_reading(route: Route, served: Served, provenance: Provenance) -> Judg
     if not route.cell.finds_precision:
         return {"precision": route.cell.precision, "basis": "stated"}
     if own := route.own_precision(provenance):
-        return {"precision": own[0], "basis": own[1]}
+        return {"precision": own[0] if own[1] != "error" or _can_judge(route, own[0]) else "fp16", "basis": own[1]}
     exchanges = _leading((request, trace) for request, runs in served.runs() for trace in runs.distinct[:1])
     if route.decodes_with_reference:
         exchanges = [(replace(request, output=1), replace(trace.head(1), logits=None)) for request, trace in exchanges]

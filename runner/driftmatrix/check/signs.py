@@ -10,15 +10,10 @@ from driftmatrix.check.result import CellResult
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.operators import Inspection
 from driftmatrix.explain.places import place_of
-from driftmatrix.judge.bounds import BOUNDS, FINENESS
-from driftmatrix.judge.fineness import grid_of
+from driftmatrix.judge.bounds import BOUNDS
+from driftmatrix.judge.fineness import grid_of, level_of
 from driftmatrix.models.numerics import NUMERICS
 from driftmatrix.plan.names import PRECISIONS, Precision
-
-
-def level_of(share: float) -> Precision:
-    """The precision that an error suggests, as a share of BF16's."""
-    return "fp32" if share <= FINENESS.fp32 else "fp16" if share <= FINENESS.fp16 else "bf16"
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from driftmatrix.judge.bounds import FINENESS
 from driftmatrix.judge.judgement import Yardstick, step_errors
 from driftmatrix.judge.logits import Steps
 from driftmatrix.models.numerics import NUMERICS
@@ -66,3 +67,8 @@ def beside_the_reference(live: Trace, yardstick: Yardstick) -> Steps | None:
     less error than that, which would make any live look precise.
     """
     return step_errors(live, replace(yardstick, numerics=NUMERICS["fp32"], excerpt=None))
+
+
+def level_of(share: float) -> Precision:
+    """The precision that an error suggests, as a share of BF16's."""
+    return "fp32" if share <= FINENESS.fp32 else "fp16" if share <= FINENESS.fp16 else "bf16"

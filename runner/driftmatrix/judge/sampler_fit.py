@@ -20,8 +20,8 @@ _BEST, _BINS, _BIN = 256, 512, 0.05
 """Of each row, so many of the best logits are kept. The rest are counted in so many bins, each so many nats wide."""
 _SLACK = 0.4
 """Nats by which rounding may lift a token into a cut."""
-_OUTSIDE = 8.0
-"""Nats that a token outside a cut costs. One stray token, as in a rollout that was cut short, must not rule it out."""
+_OUTSIDE, _JUST_OUTSIDE = 8.0, 3.0
+"""Nats that a token outside a cut costs, and one within `_SLACK` of it. One stray token must not rule a cut out."""
 _SIGMAS = 4.0
 _FOR_A_CUT = 3.0
 """Nats of likelihood that tokens must gain from a cut that nothing else shows, since one of many fits by chance."""
@@ -54,26 +54,27 @@ class Rows:
         return cls(*(torch.cat([getattr(one, name) for one in parts]) for name in ("values", "counts", "chosen")))
 
     def logprobs(self, temperature: float, cuts: Sequence[tuple[int | None, float]]) -> tuple[Tensor, Tensor]:
-        """The chosen tokens' logprobs, and which tokens lie outside the cut. Both are `[cuts, tokens]`."""
+        """The chosen tokens' logprobs, and how many nats each lies under the cut. Both are `[cuts, tokens]`."""
         mass = (self.counts * (self.values / temperature).exp()).cumsum(1)
         columns = mass.shape[1]
         last = torch.tensor([k - 1 if k and k <= min(_BEST, columns) else columns - 1 for k, _ in cuts])
         shares = torch.tensor([p for _, p in cuts], dtype=torch.float64)
         kept = torch.where(shares < 1, torch.searchsorted(mass, mass[:, last] * shares).minimum(last), last)
-        outside = self.chosen[:, None] < self.values.gather(1, kept) - _SLACK
+        under = (self.values.gather(1, kept) - self.chosen[:, None]).clamp(min=0) * (kept < columns - 1)
         logprobs = self.chosen[:, None] / temperature - mass.gather(1, kept).log()
-        return logprobs.T, (outside & (kept < columns - 1)).T
+        return logprobs.T, under.T
 
     def errors(self, values: Tensor, temperature: float, cuts: Sequence[tuple[int | None, float]]) -> Tensor:
         """How far each of `values` is from its token's logprob. One that is not finite counts for nothing."""
-        logprobs, outside = self.logprobs(temperature, cuts)
-        return ((logprobs - values).abs() + outside).nan_to_num(0, 0, 0)
+        logprobs, under = self.logprobs(temperature, cuts)
+        return ((logprobs - values).abs() + (under > _SLACK)).nan_to_num(0, 0, 0)
 
     def likelihood(self, sampler: Sampler, any_cut: bool = False) -> tuple[float, Sampler]:
         """The logarithm of the tokens' probability. With `any_cut`, under the top-k and top-p that suit them best."""
         cuts = [(sampler.top_k, sampler.top_p), *_CUTS * any_cut]
-        logprobs, outside = self.logprobs(sampler.temperature, cuts)
-        sums = (logprobs.clamp(max=0) - _OUTSIDE * outside).sum(1) - _FOR_A_CUT * (torch.arange(len(cuts)) > 0)
+        logprobs, under = self.logprobs(sampler.temperature, cuts)
+        costs = torch.where(under > _SLACK, _OUTSIDE, _JUST_OUTSIDE * (under > 0))
+        sums = (logprobs.clamp(max=0) - costs).sum(1) - _FOR_A_CUT * (torch.arange(len(cuts)) > 0)
         return float(sums.max()), Sampler(sampler.temperature, *cuts[int(sums.argmax())])
 
     def likeliest(self) -> tuple[float, Sampler]:
@@ -84,8 +85,12 @@ class Rows:
 @dataclass(frozen=True)
 class Fitted:
     sampler: Sampler
-    is_settled: bool
-    """With it, the logprobs are about as near to the oracle's as rounding allows."""
+    share: float
+    """The mean error that is left with it, as a share of what BF16 gives."""
+
+    @property
+    def is_settled(self) -> bool:
+        return self.share <= BOUNDS["logits"]
 
 
 def fit_logprobs(rows: Rows, values: Tensor, floor: float, expected: Sequence[Sampler]) -> Fitted:
@@ -98,8 +103,11 @@ def fit_logprobs(rows: Rows, values: Tensor, floor: float, expected: Sequence[Sa
     def errors(sampler: Sampler) -> Tensor:
         return rows.errors(values, sampler.temperature, [(sampler.top_k, sampler.top_p)])[0]
 
+    def fitted(sampler: Sampler) -> Fitted:
+        return Fitted(sampler, float(errors(sampler).mean()) * min(sampler.temperature, 1) / max(floor, 1e-30))
+
     def is_settled(sampler: Sampler) -> bool:
-        return float(errors(sampler).mean()) * min(sampler.temperature, 1) <= BOUNDS["logits"] * floor
+        return fitted(sampler).is_settled
 
     def best_at(heat: float, cuts: Sequence[tuple[int | None, float]] = _CUTS) -> Sampler:
         return Sampler(heat, *cuts[int(rows.errors(values, heat, cuts).sum(1).argmin())])
@@ -126,7 +134,7 @@ def fit_logprobs(rows: Rows, values: Tensor, floor: float, expected: Sequence[Sa
         heat = _descent(partial(error_at, cut), step, cut.temperature)
         for other in (replace(best, temperature=heat), best_at(heat)):
             take_if_better(other, IMPROVEMENT if is_settled(other) else math.inf)
-    return Fitted(best, is_settled(best))
+    return fitted(best)
 
 
 def _descent(cost: Callable[[float], float], step: float, start: float | None = None) -> float:

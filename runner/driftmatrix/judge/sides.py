@@ -1,7 +1,7 @@
 """Whether the two sides of an RL run take their logprobs after the same settings, and if not, which side is wrong."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from torch import Tensor
@@ -28,6 +28,8 @@ class Sides:
     """The two differ, and the tokens cannot tell which is right."""
     sampled: Statement | None = None
     """The settings that the tokens fit, if they are not those of the logprobs."""
+    shares: dict[Side, float] = field(default_factory=dict)
+    """Each side's error, as a share of what BF16 gives."""
 
 
 def read_sides(values: Mapping[Side, Tensor], floor: float, declared: Sampler | None, oracles: Iterator[Rows]) -> Sides:
@@ -46,11 +48,12 @@ def read_sides(values: Mapping[Side, Tensor], floor: float, declared: Sampler | 
         expected = [*(one.sampler for one in fits.values()), *stated]
         fits[side] = fit_logprobs(own, values[side], floor, expected)
     after = {side: fits[side].sampler for side in values}
+    shares = {side: one.share for side, one in fits.items()}
     if not all(one.is_settled for one in fits.values()):  # the tokens say little about a sampler of other logits
-        return Sides(after, {})
-    if len(set(after.values())) > 1:
-        return _differing(after, drawn_from, declared)
-    return _agreeing(after, drawn_from, declared)
+        return Sides(after, {}, shares=shares)
+    return replace(
+        (_differing if len(set(after.values())) > 1 else _agreeing)(after, drawn_from, declared), shares=shares
+    )
 
 
 def _differing(after: dict[Side, Sampler], rows: Rows, declared: Sampler | None) -> Sides:

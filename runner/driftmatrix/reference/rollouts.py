@@ -15,7 +15,7 @@ def scored_logits(
     reference: ModelReference, models: Sequence[Model], rollouts: Iterable[Rollout]
 ) -> Iterator[tuple[Rollout, list[Tensor]]]:
     """Each rollout with each model's logits `[scored tokens, vocab]`. Only one batch of them is held at a time."""
-    for batch in in_batches(rollouts, _request, reference.shape.vocab):
+    for batch in in_batches(rollouts, _request, reference.shape.vocab * max(2, len(models)) // 2):
         passes = [ForcedPass(model, one.prompt, one.output, reference.scratch) for one in batch for model in models]
         outcomes = forced_together(passes)
         for one in batch:

@@ -77,7 +77,7 @@ class Route(ABC):
         return
 
     def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
-        """The precision that live is given or reports, and which of the two. Asked once the route has started."""
+        """Live's precision and how it is known, if the route can tell. Asked once the route has started."""
         return None
 
     def check(self, here: bool) -> Hashable:

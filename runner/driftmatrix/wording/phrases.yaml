@@ -85,6 +85,7 @@ note.sampled: The tokens themselves fit {{ tokens }}, so these are not the logpr
 note.uneven: >-
   By {{ 'output position' if by == 'position' else by }}, it is beyond rounding at {{ wrong[:6]|join(', ') }}{{ ', ...' if wrong[6:] }} and
   within it at {{ right[:6]|join(', ') }}{{ ', ...' if right[6:] }}.
+note.earlier: "To test for stale weights, name the checkpoints or adapters before this one: earlier=A,B."
 note.sides_agree: >-
   The two sides agree with each other, so either both have this fault, or model= and adapter= are not the weights of this step.
 note.unscored: "{{ count|number(',') }} more {{ 'has' if count == 1 else 'have' }} no scored token, and so {{ 'was' if count == 1 else 'were' }} not judged."
@@ -488,7 +489,7 @@ cause: >-
   the offset at which the cache is written', 'stale_weights': 'Check that each update reaches live and empties its prefix
   cache, and that model= is the checkpoint of this step', 'norm_epsilon': "Use the epsilon in the model's config", 'scale': 'Look for a
   scale that is dropped or applied twice', 'positions': 'Check the position ids', 'rope_theta': "Use the RoPE settings in
-  the model's config", 'sampling': "Check live's default sampling settings", 'mask': 'Check the attention mask',
+  the model's config", 'sampling': 'Take both logprobs after the settings that tokens are sampled with' if detail.kind == 'sides.differ' else "Check live's default sampling settings", 'mask': 'Check the attention mask',
   'prompt_ids': 'Check the tokenizer and the BOS', 'foreign_block': 'Check whether blocks are shared or reused too
   early'}.get(name) %}{% if step %} {{ step }}.{% endif %}{% endif %}
 fitted: >-

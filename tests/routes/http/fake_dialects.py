@@ -78,7 +78,7 @@ def check_completion(fake, body):
         refuse_unknown(body, OPENAI_FIELDS)
     elif fake.dialect != "vllm":
         refuse_unlike(body, "sglang" if fake.dialect == "sglang" else "furiosa_llm", path)
-    if fake.dialect != "furiosa" and body["model"] != fake.model:
+    if fake.dialect != "furiosa" and body["model"] not in (fake.model, *fake.adapters):
         raise Refusal(404, f"The model `{body['model']}` does not exist.")
     most = OPENAI_MOST_LOGPROBS if fake.dialect == "openai" else VLLM_MOST_LOGPROBS
     if body.get("logprobs", 0) > most:
@@ -234,4 +234,5 @@ def info_pages(fake):
     elif fake.dialect == "furiosa":
         card |= {"artifact_id": "a1", "max_model_len": fake.context}
         pages["/version"] = {"version": "0.0-fake", "furiosa-runtime": {"version": "0.1"}}
-    return pages | {"/v1/models": {"object": "list", "data": [card]}}
+    loras = [{"id": name, "root": f"/adapters/{name}", "parent": card["id"]} for name in fake.adapters]
+    return pages | {"/v1/models": {"object": "list", "data": [card, *loras]}}

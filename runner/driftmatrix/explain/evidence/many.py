@@ -1,7 +1,7 @@
 """The logits or logprobs of many requests together, as evidence of a fault that is too slight for any one of them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -19,6 +19,8 @@ _FITTED_TO = 256
 _MOST_STEPS = 2048
 """A hypothesis that is still in doubt after so many output tokens is given up."""
 _LEAST_STEPS = 12
+_LEAST_WITH_EXPERTS = 8
+"""Any small change may make a router flip as live's did, in a request or two. So a slight fault needs this many."""
 _NEARER = 1.0
 """Standard errors by which the whole fault must fit better than none."""
 _CAP = 3.0
@@ -85,22 +87,34 @@ class Many:
 
         With `whole` it covers the same steps for any change, so that rivals can be compared.
         """
-        rows, lean = torch.zeros(0, 6, dtype=torch.float64), Lean(0.0, 0.0, math.inf, 1.0)
-        for count, one in enumerate(filter(lambda one: one.accepts(change), self._each()), 1):
-            rows = torch.cat([rows, _by_step(one, change)]).unique(dim=0)  # rollouts of one prompt may begin alike
-            before, after, floor, overlap, own, _ = rows.T
-            along = _sigmas(overlap - own if _sigmas(own) > POOLED.against else overlap)
-            left, fall = float(after.mean() / floor.mean()), float(before.mean() / after.mean().clamp(min=1e-30))
-            lean = Lean(along, _sigmas((before - after).clamp(-_CAP, _CAP)), left, fall)
-            is_plain = lean.nearer < -POOLED.against or (lean.nearer > 2 * POOLED.sigmas and count > 1)
-            if (len(rows) >= _MOST_STEPS // 4 if whole else is_plain) or len(rows) >= _MOST_STEPS:
+        parts: list[Tensor] = []
+        seen: set[int] = set()
+        lean = Lean(0.0, 0.0, math.inf, 1.0)
+        for one in filter(lambda one: one.accepts(change), self._each()):
+            ids, tokens = one.case.request.ids, one.case.live.tokens or ()
+            starts = [hash((ids, tokens[: step + 1])) for step in one.steps.unique().tolist()]
+            parts.append(_by_step(one, change)[:, [start not in seen for start in starts]])  # rollouts may begin alike
+            seen.update(starts)
+            lean = _lean(parts, one.case.reference.shape.chooses)
+            is_plain = lean.nearer < -POOLED.against or min(lean.along, lean.nearer) > 2 * POOLED.sigmas
+            if (len(seen) >= _MOST_STEPS // 4 if whole else is_plain) or len(seen) >= _MOST_STEPS:
                 break
         return lean
 
 
+def _lean(parts: Sequence[Tensor], experts: bool) -> Lean:
+    """`parts` has the rows of `_by_step` for each request."""
+    sizes, (before, after, floor, overlap, own) = [part.shape[1] for part in parts], torch.cat(list(parts), 1)
+    fall = float(before.mean() / after.mean().clamp(min=1e-30))
+    along = _sigmas(overlap - own if experts or _sigmas(own, sizes) > POOLED.against else overlap, sizes)
+    if experts and len(parts) < (2 if fall > IMPROVEMENT else _LEAST_WITH_EXPERTS):
+        along = 0.0
+    return Lean(along, _sigmas((before - after).clamp(-_CAP, _CAP), sizes), float(after.mean() / floor.mean()), fall)
+
+
 def _by_step(one: Projection, change: Change) -> Tensor:
-    """For each step, in units of its floor: live's error without and with the change, the floor's error, how far
-    live's error and the floor's go along the change's effect, and the step's number."""
+    """For each step, in units of its floor: live's error without and with the change, the floor's error, and how far
+    live's error and the floor's go along the change's effect. `[5, steps]`."""
     measured, (known, at) = one.case.judgement.steps, one.steps.unique(return_inverse=True)
     assert measured
     floors = measured.floor.clamp(min=measured.floor.median() / 3)[
@@ -115,9 +129,11 @@ def _by_step(one: Projection, change: Change) -> Tensor:
     sizes = [summed(error.square()).sqrt() for error in (one.error, one.error - effect, one.floor_error)]
     overlaps = [summed(error * effect) for error in (one.error, one.floor_error)]
     roots = [(overlap.sign() * overlap.abs().sqrt()).clamp(-_CAP, _CAP) for overlap in overlaps]
-    return torch.stack([*sizes, *roots, known.double()], dim=1)
+    return torch.stack([*sizes, *roots])
 
 
-def _sigmas(values: Tensor) -> float:
-    spread = float(values.square().mean().sqrt())
-    return float(values.mean()) * len(values) ** 0.5 / spread if spread and len(values) >= _LEAST_STEPS else 0.0
+def _sigmas(values: Tensor, sizes: list[int]) -> float:
+    """The sum over its standard error. A request's steps share its prompt's rounding, so requests may vary more."""
+    by_request = torch.stack([part.sum() for part in (values - values.mean()).split(sizes)])
+    spread = max(float(values.norm()), float(by_request.norm()) * (len(sizes) / max(1, len(sizes) - 1)) ** 0.5)
+    return float(values.sum()) / spread if spread and len(values) >= _LEAST_STEPS else 0.0

@@ -50,6 +50,10 @@ class Budget:
         return max(0.0, self.deadline - time.monotonic())
 
 
+_LISTS = ("/lora-adapters",)
+"""The paths whose reply is a JSON list. Any other must be an object."""
+
+
 class Unusable(RouteError):
     """The server was reached, but answered with an error status or with something other than JSON."""
 
@@ -184,6 +188,8 @@ class Client:
             reply = json.loads(answer.content.decode(errors="replace"))
         except (ValueError, RecursionError):
             reply = None
+        if isinstance(reply, list) and url.endswith(_LISTS):
+            return reply
         if not isinstance(reply, dict):
             raise Unusable(f"{url} did not answer with a JSON object: {self._said(answer)}. {self._mend(404, '')}")
         if reply.get("error"):  # Some proxies pass an error on under status 200.

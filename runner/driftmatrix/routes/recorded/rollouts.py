@@ -12,12 +12,14 @@ import torch
 
 from driftmatrix.checkpoint.folders import stamp
 from driftmatrix.errors import InputError, RouteError
+from driftmatrix.judge.fineness import level_of
 from driftmatrix.judge.logprobs import Processing
 from driftmatrix.judge.sampler_fit import Rows
 from driftmatrix.judge.sides import Sides, read_sides
 from driftmatrix.paths import local
-from driftmatrix.plan.names import SIDES, Side
+from driftmatrix.plan.names import SIDES, Precision, Side
 from driftmatrix.plan.recordings import sides_in
+from driftmatrix.records.types import Provenance
 from driftmatrix.reference.rollouts import scored_logits
 from driftmatrix.routes.recorded.log import entries_in
 from driftmatrix.routes.recorded.rollout_entries import rollout_of
@@ -27,6 +29,7 @@ from driftmatrix.sampler import Sampler
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Exchange, Exchanges
 from driftmatrix.trace.rollout import Rollout
+from driftmatrix.verdict import Basis
 
 _SAMPLED, _EACH = 1024, 128
 """The settings are found from about so many scored tokens, with at most so many from one rollout."""
@@ -71,6 +74,9 @@ class RolloutRoute(RecordedRoute):
             if not any(value for one in self.sample for value in one.logprobs[side]):
                 raise InputError(f"{self.path}: the {side}'s logprobs are all 0, so the run did not compute them.")
         return None
+
+    def own_precision(self, provenance: Provenance) -> tuple[Precision, Basis] | None:
+        return level_of(max(one.shares[self.side] for one in self.settings.values())), "error"
 
     def notes(self) -> list[Statement]:
         return [state("note.unscored", count=self._census.unscored)] * bool(self._census.unscored)

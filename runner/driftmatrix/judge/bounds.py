@@ -53,11 +53,11 @@ class _Pooled(NamedTuple):
     """For evidence that is added up over many requests. `benchmarks/rollouts.py` measures both on healthy runs."""
 
     sigmas: float = 5.0
-    """Standard errors by which live's error must point towards other weights."""
+    """Standard errors by which live's error must point towards other weights. Healthy ones reached 1.9."""
     against: float = 3.0
     """Standard errors by which a hypothesis must make the error larger to be given up early."""
     ratio: float = 2.0
-    """The bound on the mean error of a batch of rollouts, in times the floor's."""
+    """The bound on the mean error of a batch of rollouts, in times the floor's. Healthy ones reached 1.27."""
 
 
 POOLED = _Pooled()

@@ -45,8 +45,15 @@ def gguf(kind):
 
 @contextmanager
 def serving(kind, slots=1, slot_folder=None, context=512, flags=()):
-    """Yield the URL of a running server. `context` is in tokens a slot."""
-    command = [program("llama-server"), "--model", gguf(kind), "--host", "127.0.0.1", "--offline"]
+    """Yield the URL of a running server. `kind` may also be a file. `context` is in tokens a slot."""
+    command = [
+        program("llama-server"),
+        "--model",
+        gguf(kind) if kind in KINDS else kind,
+        "--host",
+        "127.0.0.1",
+        "--offline",
+    ]
     command += ["--port", (port := free_port()), "--parallel", slots, "--ctx-size", slots * context]
     # One thread: several spin against each other when other tests hold the cores.
     command += ["--threads", 1, "--no-warmup", *flags]

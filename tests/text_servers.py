@@ -47,8 +47,8 @@ def ollama(folder, wrong=False, kind="q8_0"):
 
 
 @contextmanager
-def transformers_serve(folder, wrong=False):
-    model, port = checkpoint(folder, wrong), free_port()
+def transformers_serve(folder, wrong=False, model=None):
+    model, port = model or checkpoint(folder, wrong), free_port()
     command = [Path(sys.executable).with_name("transformers"), "serve", model, "--dtype", "float32", "--device", "cpu"]
     with running([*command, "--host", "127.0.0.1", "--port", port], port, "/health", **QUIET) as url:
         yield {"server": "openai", "server_url": url, "server_model": str(model), "precision": "fp32"}

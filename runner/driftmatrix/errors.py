@@ -26,3 +26,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, InputError | RouteError):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+class UnrunnableError(Exception):
+    """The model cannot compute with an edit, so live cannot have had that fault either."""

@@ -12,6 +12,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.models.support import placeholders
 from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.models.weights import Weights
+from driftmatrix.picture import Picture
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.weights import earlier_of
 from driftmatrix.reference.reference import ModelReference
@@ -48,13 +49,15 @@ class Session:
         found = earlier_of(cell, own.checkpoint).items()
         return {name: self.once(("earlier", name), partial(of, other)) for name, other in found}
 
-    def check_prompt(self, name: str, ids: Sequence[int]) -> None:
-        """Refuses a prompt with placeholders: the reference would read them as text, and call a healthy live wrong."""
+    def check_prompt(self, name: str, ids: Sequence[int], pictures: Sequence[Picture] = ()) -> None:
+        """Refuses placeholders without their medium. The reference would read them as text, and call live wrong."""
         media = self.once("placeholders", lambda: placeholders(self.weights.checkpoint))
-        if (token := next((token for token in ids if token in media), None)) is not None:
+        lacking = (token for token in ids if token in media and not (pictures and media[token] == "image"))
+        if (token := next(lacking, None)) is not None:
+            mend = "Add them as images." if media[token] == "image" else "Only text and pictures are audited."
             raise InputError(
                 f"{name}: the prompt holds {media[token]} placeholders (token id {token}), but not the {media[token]} "
-                "that live saw there. Only text is audited, so leave this request out."
+                f"that live saw there. {mend}"
             )
 
     def built(self, key: Hashable, build: Callable[[], Made]) -> Made:

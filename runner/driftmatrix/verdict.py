@@ -5,7 +5,19 @@ from typing import Literal, get_args
 
 Verdict = Literal["drift", "error", "inconclusive", "noise", "exact", "skipped"]
 Stage = Literal[
-    "conversion", "input", "prefill_shape", "producer", "handover", "decode", "head", "nondeterminism", "unexplained"
+    "conversion",
+    "input",
+    "image_input",
+    "vision_tower",
+    "image_placement",
+    "prefill_shape",
+    "producer",
+    "handover",
+    "decode",
+    "head",
+    "parser",
+    "nondeterminism",
+    "unexplained",
 ]
 Evidence = Literal["kv", "logits", "top_logprobs", "ids", "text"]
 Basis = Literal["stated", "given", "reported", "values", "error", "layers", "fault", "assumed"]

@@ -9,7 +9,7 @@ from driftmatrix.audit.axes import ABSENT, NOT_APPLIED, show
 from driftmatrix.audit.bringup import bringup
 from driftmatrix.audit.coverage import missed_expectation, provenance
 from driftmatrix.audit.figures import figures, ratio_text, shared_characters
-from driftmatrix.audit.findings import probe_label
+from driftmatrix.audit.findings import probe_label, renderings
 from driftmatrix.audit.modules import CORRECTION, MATCH_COLUMNS, match_rows, picture
 from driftmatrix.audit.pictures import kv_picture, states_picture
 from driftmatrix.audit.row import Row, not_applied, rerun_of
@@ -67,6 +67,17 @@ def detail(row: Row, passages: dict[str, int]) -> Data:
         "finding": row.finding,
         "facts": _pairs(facts),
         "bringup": _pairs(bringup(row)),
+        "renderings": next(
+            filter(
+                None,
+                (
+                    renderings(one["parameters"])
+                    for probe in (record["probes"] if record else ())
+                    for one in probe["requests"]
+                ),
+            ),
+            [],
+        ),
         "requests": [_request(request, passages) for request in requests],
         "opens_at": _leader(record) if record else 0,
         "probes": [_probe(probe) for probe in record["probes"]] if record else [],
@@ -109,6 +120,10 @@ def _request(request: RequestRecord, passages: dict[str, int]) -> Data:
         else None,
         "states": states_picture(request["states"], request["ratios"]) if request["states"] else None,
         "modules": _modules(request["modules"], request["operators"]) if request["modules"] else None,
+        "pictures": [
+            {key: one[key] for key in ("name", "width", "height", "preview")} for one in request.get("pictures", ())
+        ],
+        "renderings": renderings(request["cause"]["parameters"]) if request["cause"] else [],
         "timings": _timings(outputs),
         "timings_comparable": request["timings_comparable"],
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from driftmatrix.audit.row import Row, numbered
 from driftmatrix.audit.text import spans
+from driftmatrix.records.types import Parameters
 
 Answer = tuple[str, str]
 """A probe's label, and its answer."""
@@ -50,3 +51,9 @@ def _other_stages(row: Row) -> str:
 def finding_text(row: Row, brief: bool = False) -> str:
     text = row.head["brief"] if brief and row.head else row.finding
     return f"Conflicting record, from {row.conflict}: {text}" if row.conflict else text
+
+
+def renderings(parameters: Parameters) -> list[str]:
+    """The model's rendering of a prompt and live's, if a cause or a probe's answer has the two."""
+    edit = parameters.get("edit") if isinstance(parameters.get("edit"), dict) else parameters
+    return [edit["ours"], edit["theirs"]] if edit and "ours" in edit else []

@@ -158,6 +158,9 @@ def _caveats(live: list[Row], gate: Gate) -> Iterator[str]:
         yield "Live gave the reference's output for every request."
     if unsteady := sum(any(_unsteady(request["repeats"]) for request in requests_of(row)) for row in live):
         yield f"Repeats of the same request are not bit-equal in {count(unsteady, 'cell')}."
+    seen = {row.head.get("saw_pictures") for row in live if row.head}
+    if passing and False in seen and True not in seen:
+        yield "This vision model is untested on pictures: no request had one. The matrix `images` has some."
     if weak := sum(map(is_weak, passing)):
         yield f"The pass is weak in {count(weak, 'cell')}: token ids or text alone cannot show a small fault."
 

@@ -9,7 +9,7 @@ from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figure
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.figures import around_difference, figures
-from driftmatrix.audit.findings import Finding, findings
+from driftmatrix.audit.findings import Finding, findings, renderings
 from driftmatrix.audit.glossary import FIRST_DIFFERENCE, RATIO, TERMS
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.modules import CORRECTION, MATCH_COLUMNS, matchings
@@ -35,6 +35,7 @@ def render(audit: Audit) -> str:
         *_section("Findings", "\n".join(_findings(audit))),
         *_section("Rollouts", *_batches(audit)),
         *_section("Requests that differ or fail", _requests(audit)),
+        *_section("The two renderings", *islice(_renderings(audit), 2 * _SHOWN)),
         *_section("The rival tokens at the first difference", *islice(_rivals(audit), 2 * _SHOWN)),
         *_section("Rerun", *_reruns(audit)),
         *_section("Probes", "\n".join(_probes(audit))),
@@ -99,6 +100,16 @@ def _probes(audit: Audit) -> Iterator[str]:
     for finding in (finding for finding in findings(audit.rows) if finding.probes):
         yield f"- {_cells(finding)}"
         yield from (f"  - {markdown(probe)}: {markdown(answer)}" for probe, answer in finding.probes)
+
+
+def _renderings(audit: Audit) -> Iterator[str]:
+    """The first prompt of each cell that live rendered otherwise than the model's template does."""
+    for number, row, _ in numbered(audit.rows):
+        causes = (one["cause"]["parameters"] for one in requests_of(row) if one["cause"])
+        answers = (one["parameters"] for probe in probes_of(row) for one in probe["requests"])
+        for pair in islice(filter(None, map(renderings, (*causes, *answers))), 1):
+            yield f"Cell {number}."
+            yield table(["the model's template", "live"], [[text.replace("\n", "\\n") for text in pair]])
 
 
 def _rivals(audit: Audit) -> Iterator[str]:

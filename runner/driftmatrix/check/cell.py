@@ -83,6 +83,7 @@ def _checked(cases: "_Cases", served: Served, provenance: Provenance) -> CellRes
         len(results) + kept.others.total() + kept.unlisted,
     )
     result = CellResult(results, tuple(notes), not_applied, provenance, served.seconds, read, edges=_edges(route, kept))
+    result = replace(result, saw_pictures=kept.pictured or any(request.pictures for request in kept.runs))
     return with_quantization(
         _listed(result, served, kept, batch or cases.pool), route.session, reference, cases.worst_runs
     )
@@ -105,7 +106,7 @@ class _Cases:
     def judged(self, request: Request, trace: Trace) -> Case:
         judgement, own = judge_against(self.reference, request, trace), self.reference.expected(request, trace)
         requests, reruns = self._sent_with.get(request, ([request], {}))
-        return Case(self.route, self.reference, request, requests, trace, judgement, own, reruns)
+        return Case(self.route, self.reference.for_request(request), request, requests, trace, judgement, own, reruns)
 
     def checked(self, runs: Mapping[Request, Runs]) -> list[RequestResult]:
         self._sent_with.update(dict.fromkeys(runs, (list(runs), {})))

@@ -84,6 +84,9 @@ def decide(findings: Sequence[Finding]) -> Decision:
     cause = next((one for one in causes if one.is_named), causes[-1] if causes else None)
     operator = next((one.operator for one in deciding if one.operator), None)
     said = _said(deciding, measured, findings)
+    if cause and cause.stage:  # the probes know only the language model's stages
+        staged = Finding(stage=cause.stage)
+        said = tuple(one for one in said if not one.kind.startswith("fault."))
     if staged.stage != "unexplained":
         said = tuple(one for one in said if one.kind != "unsettled")
     # A suspect is listed only until a module is convicted.

@@ -192,6 +192,6 @@ def _share(samples: Sequence[_Sample]) -> float:
 def _short_request(route: Route, served: Served, samples: Sequence[_Sample]) -> Request | None:
     first = samples[0].request
     is_long = route.cell.edge or all(len(one.request.ids) > _LONG for one in samples)
-    if not (is_long and route.reruns) or served.traffic or first.messages:
+    if not (is_long and route.reruns) or served.traffic or first.chat or first.pictures:
         return None
     return route.sendable(replace(first, ids=first.ids[:_SHORT], output=min(ENOUGH, first.output)))

@@ -12,9 +12,11 @@ from driftmatrix.cleared import Cleared
 from driftmatrix.errors import describe
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.models.tokenizer import Tokenizer
+from driftmatrix.paths import without_home
+from driftmatrix.picture import Picture
 from driftmatrix.plan.cell import Cell
 from driftmatrix.records.blank import error_record, heading
-from driftmatrix.records.types import PlannedCell, ProbeAnswer, ProbeRecord, Record, RequestRecord
+from driftmatrix.records.types import PictureRecord, PlannedCell, ProbeAnswer, ProbeRecord, Record, RequestRecord
 from driftmatrix.routes import make_route
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, as_json, state
@@ -77,7 +79,7 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "sharpness": result.sharpness,
         "edges": list(result.edges),
         "requests_read": result.read,
-        "requests": [_request(one, tokenizer) for one in requests],
+        "requests": [_request(one, tokenizer, whole=not result.passes) for one in requests],
         "probes": [
             _probe(name, [(one.request.name, one.answers[name]) for one in requests if name in one.answers], leader)
             for name in probes
@@ -86,12 +88,14 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "seconds": {"total": round(seconds, 3), "live": round(result.live_seconds, 3)},
         "extensions": {},
         "batch": result.batch,
+        "saw_pictures": None if tokenizer.processor.placeholder is None else result.saw_pictures,
     }
 
 
-def _request(result: RequestResult, tokenizer: Tokenizer) -> RequestRecord:
+def _request(result: RequestResult, tokenizer: Tokenizer, whole: bool) -> RequestRecord:
+    """With `whole`, it holds the pictures' own files, from which a reproducer is made."""
     request, decision, cause = result.request, result.decision, result.decision.cause
-    fields = {
+    fields: dict[str, object] = {
         "name": request.name,
         "prompt_ids": list(request.ids),
         "prompt_text": tokenizer.decode(request.ids),
@@ -114,7 +118,22 @@ def _request(result: RequestResult, tokenizer: Tokenizer) -> RequestRecord:
         "sampler": None if request.sampler is None else asdict(request.sampler),
         "extensions": {name: answer.data for name, answer in result.answers.items() if answer.data},
     }
+    if request.pictures:
+        fields["pictures"] = [_picture(picture, whole) for picture in request.pictures]
+    if (chat := request.chat) and (chat.pictures or chat.tools):
+        fields["chat"] = {"messages": chat.messages, "tools": chat.tools, "options": chat.options}
     return cast(RequestRecord, fields | no_figures(request, tokenizer) | result.figures)
+
+
+def _picture(picture: Picture, whole: bool) -> PictureRecord:
+    (width, height), data = picture.upright().size, picture.url if whole else None
+    return {
+        "name": without_home(picture.name),
+        "width": width,
+        "height": height,
+        "preview": picture.preview().url,
+        "data": data,
+    }
 
 
 def _probe(name: str, answers: list[tuple[str, Answer]], leading: str) -> ProbeRecord:

@@ -77,6 +77,7 @@ class CellResult:
     edges: tuple[EdgeRecord, ...] = ()
     judged: Judged | None = None
     batch: BatchRecord | None = None
+    saw_pictures: bool = False
 
     @property
     def passes(self) -> bool:

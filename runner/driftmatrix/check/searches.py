@@ -14,6 +14,7 @@ from driftmatrix.explain.from_output import Searched, search_output
 from driftmatrix.explain.operators import Inspection, inspect, report
 from driftmatrix.explain.phase import phase_of
 from driftmatrix.explain.sharpness import sharpness
+from driftmatrix.explain.tower import after_the_tower, inspect_tower
 from driftmatrix.explain.undeclared import undeclared
 from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.sites import NoLayoutError
@@ -28,7 +29,8 @@ Judged = Callable[[Request, Trace], Case]
 Inspected = Callable[[Case, Inspection], dict[str, object] | None]
 """Called with the run whose modules were judged. It may return more fields for the request's record."""
 
-_IN_NO_MODULE = ("sampling", "prompt_ids", "weight_quantized", "adapter", "stale_weights")
+_IN_NO_MODULE: tuple[str, ...] = ("sampling", "prompt_ids", "weight_quantized", "adapter", "stale_weights")
+_IN_NO_MODULE += ("image_processing", "foreign_image", "tool_parser")
 """Causes that, once they are named without activations, lie outside the model or in all of its matrices."""
 _ONLY_STORED: tuple[str, ...] = (
     "missing_slots",
@@ -43,6 +45,8 @@ _ONLY_STORED += ("state_zero", "state_stale", "state_shift", "state_foreign", "s
 _MAYBE_STORED = ("scale", "head_order", "rope_pairing")
 _MOST_BYTES = 2**32
 """Unless `activations=true`, live is not asked for activations that would take more bytes than this in FP32."""
+_PER_PIXEL = 512
+"""About the bytes of a vision tower's activations for each value that it is given, as in SmolVLM."""
 _STAGED = 5
 """The most requests whose first tokens give the stage."""
 _MOST_TOKENS = 256
@@ -83,7 +87,9 @@ def with_searches(
         try:
             observed, observing = _with_activations(result, case, judged)
             result = result.adding(observing)
-            for finding in _from_modules(result, case, observed, inspected):
+            observed, in_tower = _from_the_tower(result, observed)
+            result = result.adding(in_tower)
+            for finding in () if in_tower and in_tower.verdict else _from_modules(result, case, observed, inspected):
                 result = result.adding(finding)
         except NoLayoutError as why:
             observed, result = None, result.adding(note(state("note.no_layout", why=str(why))))
@@ -95,6 +101,8 @@ def with_searches(
             alike = (one for one in ranked if one is not worst and one.verdict == worst.verdict)
             cases = [case, *(judged(one.request, runs[one.request]) for one in islice(alike, _STAGED - 1))]
             result = result.adding(_staged(result, cases))
+        if result.decision.cause_name == "unexplained" and not result.decision.operator and _needs_a_picture(ranked):
+            result = result.adding(note(state("note.only_pictures")))
         if cause := result.decision.cause:
             result = result.adding(note(undeclared(case, cause)))
         if result.verdict in ("noise", "exact") and not case.request.given:  # one rollout says little of its batch
@@ -107,6 +115,11 @@ def with_searches(
         failures.append(scrubbed(describe(error)))
     result = result.adding(note(state("failed.search", error=failures[0]) if failures else None))
     return [result if one is worst else one for one in results]
+
+
+def _needs_a_picture(results: Sequence[RequestResult]) -> bool:
+    without = [one.verdict for one in results if not one.request.pictures]
+    return bool(without) and set(without) <= {"noise", "exact"}
 
 
 def _rank(result: RequestResult) -> tuple[object, ...]:
@@ -130,7 +143,7 @@ def _stage_of(case: Case, cause: Diagnosis, operator: str | None) -> Stage:
     """The stage that follows from a fault's own place."""
     if cause.parameters["decoder_only"] or cause.parameters["prefill_only"]:
         return "decode" if cause.parameters["decoder_only"] else "producer"
-    site = case.layout.by_name.get(operator) if operator else None
+    site = case.layout.by_name.get(operator) if operator and not cause.stage else None
     return "head" if site and site.layer == case.layout.layers else "unexplained"
 
 
@@ -149,6 +162,8 @@ def _from_modules(result: RequestResult, first: Case, case: Case, inspected: Ins
         return
     stored = bool(case.live.kv or case.reference.shape.states) and cause in (*_ONLY_STORED, *_MAYBE_STORED)
     inspection = inspect(case, with_cache=not stored, explains=cause is None or is_open)
+    if case.request.pictures:  # live's embeddings may have the pictures' features in them already
+        inspection = replace(inspection, faults=[one for one in inspection.faults if one.path != case.layout.embedding])
     yield note(state("failed.search", error=inspection.failures[0]) if inspection.failures else None)
     if inspection.faults:
         result.figures["operators"] = report.operators(inspection)
@@ -163,6 +178,24 @@ def _from_modules(result: RequestResult, first: Case, case: Case, inspected: Ins
         result.figures["modules"] = report.modules(inspection)
         yield note(report.summary(inspection))
     result.figures.update(inspected(case, inspection) or {})
+
+
+def _from_the_tower(result: RequestResult, case: Case) -> tuple[Case, Finding | None]:
+    """The case with only the language model's activations, and what those of the vision tower show."""
+    if not (case.reference.sight and case.live.activations):
+        return case, None
+    tower = inspect_tower(case, drifts=result.verdict == "drift")
+    case = after_the_tower(case, tower)
+    if not tower.wrong:
+        return case, note(state("note.tower", count=tower.judged) if tower.judged else None)
+    reason = state("tower.wrong", path=tower.wrong, ratio=tower.ratio, is_first=tower.is_first)
+    stage: Stage = "image_input" if tower.is_first else "vision_tower"
+    cause = result.decision.cause if result.decision.cause_name not in (None, "unexplained") else None
+    cause = cause or Diagnosis("unexplained", reason, stage=stage)
+    operator = None if tower.is_first else tower.wrong
+    return case, Finding(
+        "drift", state("in_tower"), (reason,), stage=stage, cause=cause, operator=operator, explains=True
+    )
 
 
 def _with_activations(result: RequestResult, case: Case, judged: Judged) -> tuple[Case, Finding]:
@@ -182,9 +215,10 @@ def _with_activations(result: RequestResult, case: Case, judged: Judged) -> tupl
         return case, note()
     if not (route := case.route.offers(Observes)):
         return case, note(state("note.no_activations", route=case.route.label) if asked is True else None)
-    if passes and len(request.ids) > _MOST_TOKENS:
-        request = replace(request, ids=request.ids[:_MOST_TOKENS], messages=None)
+    if passes and len(request.ids) > _MOST_TOKENS and not request.pictures:
+        request = replace(request, ids=request.ids[:_MOST_TOKENS], chat=None)
     size = 4 * (len(request.ids) + request.output) * sum(site.width for site in case.layered.sites)
+    size += _PER_PIXEL * sum(one.numel() for one in case.reference.sight.inputs.values()) if case.reference.sight else 0
     if asked == "auto" and size > _MOST_BYTES:
         return case, note(state("note.many_activations", gib=size / 2**30))
     try:

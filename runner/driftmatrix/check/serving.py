@@ -46,7 +46,7 @@ def serve(route: Route, requests: Sequence[Request] | None, provenance: Provenan
     traffic = None if route.cell.workload == "single" else run_workload(route, requests)
     runs: Mapping[Request, Runs] = traffic.served if traffic else run_live(route, requests)
     if no_room := _without_room(route, runs, provenance):
-        runs = run_live(route, [route.sendable(replace(one, ids=one.ids[:_SHORT], messages=None)) for one in requests])
+        runs = run_live(route, [route.sendable(replace(one, ids=one.ids[:_SHORT], chat=None)) for one in requests])
     seconds, may_ask = time.perf_counter() - started, are_own and route.reruns and not traffic
     return Served(lambda: iter(runs.items()), seconds, traffic, may_ask_for_more=may_ask, no_room=no_room)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
+from driftmatrix.chat import Chat
 from driftmatrix.check.runs import Runs
 from driftmatrix.errors import RouteError
 from driftmatrix.judge.tokens import first_difference
@@ -73,6 +74,8 @@ def _others(requests: Sequence[Request], index: int) -> Iterator[int]:
 
 def _prefix(traffic: Traffic, requests: Sequence[Request]) -> None:
     block = traffic.route.cell.workload_block
+    if any(request.pictures for request in requests):
+        return _repeat(traffic, requests)
     if traffic.route.form == "chat":  # its template decides where a prompt parts
         _repeat(traffic, requests)
         return _alternate_adapters(traffic, requests)
@@ -86,7 +89,7 @@ def _prefix(traffic: Traffic, requests: Sequence[Request]) -> None:
         for shared, role in ((edge + 1, "after"), (edge, "at"), (edge - 1, "before")):  # one slot can serve this order
             for _ in range(32):  # a tokenizer may join the new tokens to the shared ones
                 ids = (*request.ids[:shared], *islice(tail, len(request.ids) - shared))
-                parted = traffic.route.sendable(replace(request, ids=ids, messages=None, expect=None))
+                parted = traffic.route.sendable(replace(request, ids=ids, chat=None, expect=None))
                 if first_difference(parted.ids, request.ids) == shared:
                     break
                 next(tail)
@@ -100,7 +103,7 @@ def _alternate_adapters(traffic: Traffic, requests: Sequence[Request]) -> None:
     """A cache must not serve one adapter's K and V to another. The prompts are new, so the other's are the first."""
     switching = traffic.route.offers(SwitchesAdapters)
     for request in requests:
-        fresh = traffic.route.sendable(replace(request, ids=(*request.ids[:1], *request.ids[3:]), messages=None))
+        fresh = traffic.route.sendable(replace(request, ids=(*request.ids[:1], *request.ids[3:]), chat=None))
         if switching and (other := switching.under_another_adapter(replace(fresh, output=1))):
             traffic.switched[traffic.send(replace(fresh, expect=None), "after another adapter")[0]] = other
 
@@ -108,10 +111,11 @@ def _alternate_adapters(traffic: Traffic, requests: Sequence[Request]) -> None:
 def _reply_to(traffic: Traffic, request: Request, trace: Trace, said: Iterator[int]) -> Request:
     """The next turn: all so far, live's own output, and more from the user."""
     tokenizer, more = traffic.route.session.tokenizer, tuple(islice(said, TURN_TOKENS))
-    if request.messages:
+    if request.chat:
         answer = tokenizer.decode(trace.tokens, special=False) if trace.tokens else trace.text or ""
-        messages = (*request.messages, ("assistant", answer), ("user", tokenizer.decode(more, special=False)))
-        return replace(request, ids=rendered(messages, tokenizer, traffic.route.thinking), messages=messages)
+        turns = Chat.of_turns(("assistant", answer), ("user", tokenizer.decode(more, special=False)))
+        chat = request.chat.but([*request.chat.messages, *turns.messages])
+        return replace(request, ids=rendered(chat, tokenizer, traffic.route.thinking), chat=chat)
     output = trace.tokens or tokenizer.encode(trace.text or "")[len(tokenizer.encode("")) :]
     return replace(request, ids=(*request.ids, *output, *more))
 

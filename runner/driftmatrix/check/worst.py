@@ -36,6 +36,8 @@ class Kept:
     """The first request that could not be judged, if any. Later ones are counted in `others`."""
     longest: int = 0
     """The most tokens that live read for any one request."""
+    pictured: bool = False
+    """Whether a request that was not kept had a picture."""
     unlisted: int = 0
     """How many rollouts were judged only as a part of their batch."""
 
@@ -65,7 +67,7 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
     first = list(islice(served.runs(), KEPT + 1 if served.is_recording else None))
     if not served.is_recording or len(first) <= KEPT:
         return Kept(dict(first), longest=max((_read(*one) for one in first), default=0))
-    lengths = [_read(*one) for one in served.runs()]
+    lengths, pictured = zip(*((_read(*one), bool(one[0].pictures)) for one in served.runs()), strict=True)
     reference = replace(reference.for_tokens(LARGE), reuse=Reuse(_REUSED), requests=(total := len(lengths)))
     worst: list[tuple[Severity, int, Request, Runs, Judgement, bool]] = []
     others: Counter[tuple[Verdict, str, bool]] = Counter()
@@ -89,7 +91,7 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
                 others[judgement.verdict, judgement.reason.kind, bool(request.sampler)] += 1
                 pool.add(judgement)
     kept = [(request, runs) for _, _, request, runs, *_ in sorted(worst, reverse=True)]
-    return Kept(dict([*kept, *filter(None, [parting])]), others, tuple(failed), max(lengths))
+    return Kept(dict([*kept, *filter(None, [parting])]), others, tuple(failed), max(lengths), any(pictured))
 
 
 def _read(request: Request, runs: Runs) -> int:

@@ -20,10 +20,12 @@ from driftmatrix.explain.evidence.other_floor import with_other_floor
 from driftmatrix.explain.evidence.output import Output
 from driftmatrix.explain.evidence.states import starts_in_a_state, wrong_states
 from driftmatrix.explain.hypothesis import Evidence, Fit
+from driftmatrix.explain.renderings import of_a_chat
 from driftmatrix.judge.choices import OFF
 from driftmatrix.judge.judgement import prompt_change
 from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.statement import Statement, state
+from driftmatrix.verdict import Stage
 
 _RIVALS = 3
 """How many faults that fit equally well a finding spells out."""
@@ -36,6 +38,8 @@ class Diagnosis:
     detail: Statement
     also: tuple[str, ...] = ()
     """Other causes that fit."""
+    stage: Stage | None = None
+    """The stage that the cause itself lies in, for one that can lie in only one."""
 
     @property
     def is_named(self) -> bool:
@@ -71,7 +75,9 @@ def unexplained_output() -> Diagnosis:
 def diagnose(case: Case) -> Diagnosis | None:
     """The search that every request with a drift gets: in its states or its cache, or else briefly in its output."""
     if change := prompt_change(case.request, case.live):
-        return Diagnosis("prompt_ids", change)
+        return _of_the_prompt(case, change)
+    if case.live.misparsed and case.judgement.reason.kind == "misparsed":
+        return Diagnosis("tool_parser", case.live.misparsed, stage="parser")
     if case.judgement.verdict != "drift" or not case.judgement.yardstick:
         return None
     if case.judgement.reason.kind in OFF:
@@ -81,6 +87,13 @@ def diagnose(case: Case) -> Diagnosis | None:
         if found.shortfall and (other := with_other_floor(case)):
             found = min(found, _searched(other), key=lambda one: one.shortfall)
     return found
+
+
+def _of_the_prompt(case: Case, change: Statement) -> Diagnosis:
+    thinking = case.route.thinking if case.route.reruns else None
+    rendering = of_a_chat(case.request, case.live, case.reference.tokenizer, thinking) if case.request.chat else None
+    detail = rendering or change
+    return Diagnosis("prompt_ids", detail, stage="image_placement" if detail.kind == "placeholders" else None)
 
 
 def _searched(case: Case) -> Diagnosis:
@@ -148,7 +161,9 @@ def named(fits: Sequence[Fit], **where: Any) -> Diagnosis:
     values["equal"] = [state("equal", module=one.hypothesis.module, fit=one.found) for one in rivals[:_RIVALS]]
     values["more"] = len(rivals[_RIVALS:])
     others = dict.fromkeys(other.cause for other in fits if other.cause != fit.cause)
-    return Diagnosis(fit.cause, state("fitted", name=fit.cause, fit=fit.found, **values), tuple(others))
+    return Diagnosis(
+        fit.cause, state("fitted", name=fit.cause, fit=fit.found, **values), tuple(others), fit.hypothesis.stage
+    )
 
 
 def _first_sign(case: Case, span: Span | None, failure: str | None) -> Statement:

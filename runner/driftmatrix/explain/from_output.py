@@ -8,14 +8,14 @@ from functools import cached_property
 from itertools import chain, count, islice
 
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes import CATALOGUE, PACKING, Cause, noting, search
+from driftmatrix.explain.causes import CATALOGUE, PACKING, PICTURES, Cause, noting, search, tried
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.diagnosis import Diagnosis, named
 from driftmatrix.explain.evidence.cache import wrong_span
 from driftmatrix.explain.evidence.many import Many
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.explain.glance import Glance
-from driftmatrix.explain.hypothesis import Fit, equally_best, resembles
+from driftmatrix.explain.hypothesis import Fit, Hypothesis, equally_best, resembles
 from driftmatrix.explain.in_many import search_many
 from driftmatrix.explain.in_one_layer import LayerScreen
 from driftmatrix.explain.phase import first_token
@@ -26,6 +26,7 @@ from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, POINTING, PROJECTION
 from driftmatrix.judge.fineness import head_grid
 from driftmatrix.models.change import Change
 from driftmatrix.models.sites import Layout, NoLayoutError
+from driftmatrix.progress import counted
 from driftmatrix.routes.abilities import Replays
 
 MANY = 128
@@ -36,13 +37,17 @@ _GROSS = 0.15
 """From this share of the logits' spread on, an error is large enough to come from weights in the wrong place."""
 _STEPS, _REQUESTS = 96, 16
 """The backward passes cover the worst requests, until those have so many steps or are so many."""
+_STANDS_OUT, _AS_HEALTHY = 1.3, 1.2
+"""In times the floor: the error from which other resizing filters are tried, and one that no other fault can better."""
 _KEPT = 24
 """Among so many rollouts, the worst first, are the earliest that drift."""
 _TRIED, _LISTED = 3, 3
 """The suspects that hypotheses are tried in, and those that are reported."""
 
 _CAUSES = [
-    cause for cause in CATALOGUE if cause.effort > Effort.EVERY_REQUEST and not cause.pooled and cause is not PACKING
+    cause
+    for cause in CATALOGUE
+    if cause.effort > Effort.EVERY_REQUEST and not cause.pooled and cause not in (PACKING, PICTURES)
 ]
 _ROUNDING = [cause for cause in _CAUSES if cause.last_resort and not cause.in_config]
 _MISPLACED = [cause for cause in _CAUSES if cause.effort >= Effort.GROSS and cause not in _ROUNDING]
@@ -61,7 +66,8 @@ def search_output(case: Case, others: Iterable[Case], blames_modules: bool, fail
     if not (case.judgement.steps and case.judgement.by_size) or case.route.offers(Replays) is not None:
         return Searched()
     longer = _Search(Projection(case), iter(others), blames_modules, failures)
-    return longer.in_other_weights() or longer.in_packing() or (longer.run() if output_may_tell(case) else Searched())
+    found = longer.in_other_weights() or longer.in_pictures() or longer.in_packing()
+    return found or (longer.run() if output_may_tell(case) else Searched())
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,27 @@ class _Search:
         ):
             return None
         return Searched(named(best, fall=best[0].fall, equal=True), best[0].hypothesis.module)
+
+    def in_pictures(self) -> Searched | None:
+        """Each hypothesis costs a pass of the vision tower, so they are tried only on an error that stands out."""
+        case, found = self.evidence.case, []
+        is_over = case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios)
+        is_over |= case.yardstick.rounding == "pixels"
+        if not (case.request.pictures and (is_over or _ratio(case) > _STANDS_OUT or _may_be_finer(case))):
+            return None
+        clues = Clues(case, self.evidence, Effort.DRIFT if is_over else Effort.SLIGHT, failures=self.failures)
+        least = PROJECTION.fall if is_over else fall_under_the_bounds(self.evidence, has_witnesses=False)
+        with noting(self.failures), case.reference.weights.staying_wide():
+            for proposal in counted(PICTURES.hypotheses(clues), "trying faults of pictures", "fault"):
+                is_filter = isinstance(proposal, Hypothesis) and getattr(proposal.found, "kind", "") == "image.filter"
+                explained = [fit for fit in found if fit.remainder and fit.remainder.ratio < _AS_HEALTHY]
+                if any(fit.fall > PROJECTION.decisive or not is_filter for fit in explained):  # filters are all alike
+                    break
+                found += [fit for fit in tried(clues, proposal) if fit.fall >= least]
+        if not (best := equally_best(found, lambda fit: 1 / fit.fall)):
+            return None
+        only = bool(best[0].hypothesis.change and best[0].hypothesis.change.decoder_only)
+        return Searched(named(best, fall=best[0].fall, equal=True, decoder_only=only), best[0].hypothesis.module)
 
     def in_packing(self) -> Searched | None:
         """It is tried on the drifting requests with the fewest sequences before them, as each costs a pass."""

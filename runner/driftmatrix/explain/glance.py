@@ -69,8 +69,14 @@ class Glance:
 
     @cached_property
     def _is_excerpt(self) -> bool:
-        steps = self.evidence.case.judgement.steps
-        return self.is_gross and not self.spares_the_prefill and steps is not None and bool(steps.over[:2].any())
+        steps, can_cut = self.evidence.case.judgement.steps, not self.evidence.case.request.pictures
+        return (
+            self.is_gross
+            and can_cut
+            and not self.spares_the_prefill
+            and steps is not None
+            and bool(steps.over[:2].any())
+        )
 
     def _is_whole(self, change: Change) -> bool:
         """Positions and masks mean something else in an excerpt."""

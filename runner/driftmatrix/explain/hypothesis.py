@@ -18,6 +18,7 @@ from driftmatrix.explain.fitting import Setting
 from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.change import Change
 from driftmatrix.statement import Statement
+from driftmatrix.verdict import Stage
 
 _AS_GOOD = 1.1
 """Faults that leave errors within this factor of each other fit equally well."""
@@ -50,6 +51,8 @@ class Hypothesis:
     """The key of the config that it blames, if any."""
     layers: Statement | None = None
     """The kind of layer that it is confined to, if any."""
+    stage: Stage | None = None
+    """The stage that it lies in, if that comes before the language model."""
 
     @property
     def subject(self) -> Hashable:

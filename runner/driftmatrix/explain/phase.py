@@ -71,6 +71,7 @@ def _can_ask(case: Case) -> bool:
     """Another prompt would not meet the cache that a workload made."""
     route, cell = case.route, case.cell
     is_asked = cell.probes == "auto" and cell.workload == "single" and not case.request.sampler
+    is_asked &= not case.request.pictures
     return is_asked and route.reruns and route.form == "ids" and not case.recomputes
 
 
@@ -116,7 +117,7 @@ def _start(after: Callable[[int], float], wrong: int) -> int | None:
 def _after(case: Case, length: int) -> float:
     """The error of live's first token, in times the floor, when the prompt is so many of the request's tokens."""
     ids = (*case.request.ids, *(case.live.tokens or ()))[:length]
-    request = replace(case.request, ids=ids, output=1, messages=None)
+    request = replace(case.request, ids=ids, output=1, chat=None)
     ((_, trace),) = case.route.serve([request])
     check_trace(trace, request, case.reference.shape)
     yardstick, known = case.yardstick, case.judgement.steps

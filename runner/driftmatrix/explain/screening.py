@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal, Protocol
 
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain.causes import Cause, noting, tried
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal
 from driftmatrix.explain.places import kinds_of_layer
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
-from driftmatrix.models.change import Change, UnrunnableError
+from driftmatrix.models.change import Change
 from driftmatrix.progress import counted
 from driftmatrix.statement import Statement, state
 

@@ -12,6 +12,11 @@ from driftmatrix.trace import Request, Trace
 def with_caveats(judgement: Judgement, request: Request, live: Trace, spellings: Sequence[str]) -> Judgement:
     """`spellings` are the texts that a server may give for live's ids, the plainest first; none without a tokenizer."""
     judgement = judgement.noting(live.lessened)
+    if live.misparsed:
+        is_drift = judgement.verdict == "drift"
+        judgement = (
+            judgement if is_drift else replace(judgement, verdict="drift", reason=state("misparsed"), by_size=False)
+        )
     if live.unread:
         judgement = judgement.noting(state("note.unread", names=live.unread))
     if live.aborted and live.tokens:

@@ -98,6 +98,8 @@ def has_heads(kv: KV | None) -> bool:
 
 def prompt_change(request: Request, live: Trace) -> Statement | None:
     """How the prompt that live saw differs from the one sent, if it does."""
+    if live.misplaced:
+        return live.misplaced
     if live.prompt_ids is not None and live.prompt_ids != request.ids:
         return first_edit(request.ids, live.prompt_ids)
     if live.served and live.served["prompt_tokens"] not in (None, len(request.ids)):

@@ -11,16 +11,14 @@ from torch import Tensor
 from driftmatrix.kv.cache import KV, States
 from driftmatrix.kv.lanes import Store
 from driftmatrix.models.model import Model
+from driftmatrix.models.parts import NOT_FOR_TEXT
+from driftmatrix.models.sight import Sight
 from driftmatrix.trace import Trace
 
 Edit = Callable[[Model, str], AbstractContextManager[Any]]
 """Makes the module at a path compute in another way, for as long as a `with` block lasts."""
 CacheChange = Callable[[KV, int, int], Tensor]
 """Takes a cache, a layer and a side, and returns that tensor as it would be with the fault."""
-
-
-class UnrunnableError(Exception):
-    """The model cannot compute with an edit, so live cannot have had that fault either."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,8 @@ class Change:
     """Maps the true positions to the ones used."""
     visible: Callable[[Tensor, Tensor], Tensor] | None = None
     """Maps query and key columns to whether the one sees the other, in place of the model's mask."""
+    sight: Callable[[Sight], Sight] | None = None
+    """Maps what the model is shown of the prompt's pictures to what live was shown."""
 
     # To the values that it keeps or returns.
     stored: Callable[[Tensor], Tensor] | None = None
@@ -72,7 +72,9 @@ class Change:
     @property
     def computes(self) -> bool:
         """Whether the model has to be run again to see what this change does."""
-        return any((self.edit, self.decoder_only, self.ids, self.pads, self.positions, self.visible, self.stored))
+        return any(
+            (self.edit, self.decoder_only, self.ids, self.pads, self.positions, self.visible, self.stored, self.sight)
+        )
 
     @contextmanager
     def edited(self, model: Model) -> Iterator[None]:
@@ -88,7 +90,11 @@ class Changed(Model):
 
     def __init__(self, model: Model, change: Change) -> None:
         super().__init__(model.module, model.dtype)
-        self._model, self._change = model, change
+        if model.sight and change.sight:
+            model = model.seeing(change.sight(model.sight), model.viewer)
+        if model.sight and any(NOT_FOR_TEXT.search(f"{path}.") for path in change.paths):
+            model = model.seeing(model.sight, None)  # so that the edited tower runs, and its output is not kept
+        self._model, self._change, self.sight = model, change, model.sight
 
     def forward(
         self,

@@ -34,6 +34,8 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.scheme = checkpoint, scheme_of(checkpoint)
         self._checked = False
+        self.lacks: list[str] = []
+        """The weights for pictures or sound that the files turned out not to have."""
 
     @cached_property
     def carrier(self) -> Carrier:
@@ -75,6 +77,7 @@ class Loader:
         # transformers would fill them with random numbers.
         if missing := sorted(key for key in report["missing_keys"] if not NOT_FOR_TEXT.search(key)):
             raise RouteError(f"model={name} lacks {len(missing)} weights, first {missing[0]}. Fetch it again.")
+        self.lacks = sorted(report["missing_keys"])
         return self._model(module.requires_grad_(False).to(device), dtype)
 
     def streamed(self, dtype: torch.dtype, device: str) -> Model:

@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from driftmatrix.kv.lanes import Store
 from driftmatrix.kv.shape import Shape
 from driftmatrix.models.carrier import HISTORY, Carrier, Visit
 from driftmatrix.models.rope_switch import keeping
+from driftmatrix.models.sight import Sight
 
 CARRIER = "driftmatrix_carrier"
 """The attribute under which a module has its `Carrier`, so that its twins have it too."""
@@ -58,13 +59,26 @@ class Model:
         self.config = module.config.get_text_config()
         self.carrier: Carrier = getattr(module, CARRIER)
         self.shape: Shape = self.carrier.shape
+        self.sight: Sight | None = None
+        self.viewer: Hashable = None
         self._takes = inspect.signature(module.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), _CACHE_NAMES[0])
+
+    def seeing(self, sight: Sight | None, viewer: Hashable) -> Self:
+        """This model, shown a prompt's pictures. Models with the same `viewer` share the vision tower's output."""
+        shown = copy.copy(self)
+        shown.sight, shown.viewer = sight, viewer
+        return shown
 
     @property
     def takes_positions(self) -> bool:
         """Whether the model can be given positions. One with ALiBi cannot, since it counts columns."""
         return "position_ids" in self._takes
+
+    @property
+    def sees_both_ways(self) -> bool:
+        """Whether a picture's tokens may attend to later ones of the same picture, as in Gemma 3."""
+        return "token_type_ids" in self._takes or bool(getattr(self.config, "use_bidirectional_attention", None))
 
     @property
     def pad_id(self) -> int:
@@ -126,6 +140,8 @@ class Model:
             if positions is None and carrier.places and visit.past:  # as `generate` does; Bamba would start from 0
                 positions = torch.arange(visit.past, visit.past + ids.shape[1])[None]
             given = self._arguments(positions, mask, keep) | ({} if native is None else {self._cache_name: native})
+            if self.sight:
+                given |= self.sight.arguments(self.module, self.viewer, self.dtype, ids, visit.past, positions)
             output = self.module(input_ids=ids, **arguments, **given)
             visit.reach(self.shape.layers)
             self.keep(output.get(self._cache_name) if carrier.way == "own" else native, cache)
@@ -165,7 +181,7 @@ class Intercepted(Model):
 
     def __init__(self, model: Model, replacements: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__(model.module, model.dtype)
-        self._model, self._replacements = model, replacements
+        self._model, self._replacements, self.sight, self.viewer = model, replacements, model.sight, model.viewer
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -181,7 +197,7 @@ class Differentiable(Model):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model.module, model.dtype)
-        self._model = model
+        self._model, self.sight, self.viewer = model, model.sight, model.viewer
 
     @contextmanager
     def computing(self) -> Iterator[None]:

@@ -15,10 +15,14 @@ from driftmatrix.errors import RouteError
 
 Tensors = dict[str, Tensor]
 
-NOT_FOR_TEXT = re.compile(r"(^|\.)(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.")
+NOT_FOR_TEXT = re.compile(r"(^|\.)(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|connector)\.")
+_TOWER = -1
+"""The part that holds all weights for pictures, which is read only if a prompt has one."""
 
 
 def _layer_of(name: str) -> int | None:
+    if NOT_FOR_TEXT.search(name):
+        return _TOWER
     return next((int(step) for step in name.split(".") if step.isdecimal()), None)
 
 
@@ -64,7 +68,7 @@ class CheckpointParts:
         self._name, self._stored, self._skeleton = name, stored, skeleton
         self._keys: dict[Hashable, list[str]] = {}
         self._names: dict[Hashable, set[str]] = {}
-        for key in (key for key in stored.names if not NOT_FOR_TEXT.search(key)):
+        for key in stored.names:
             part = key.rpartition(".")[0] if (layer := _layer_of(key)) is None else layer
             self._keys.setdefault(part, []).append(key)
 

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedConfig
 
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.models.architecture import built_without_weights
-from driftmatrix.models.change import Edit, UnrunnableError
+from driftmatrix.models.change import Edit
 from driftmatrix.models.edits import during_calls, holding, with_small_weight
 from driftmatrix.models.model import Model, OwnCache
 

@@ -3,15 +3,19 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from driftmatrix.chat import Chat
 from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.errors import InputError
 from driftmatrix.models.fetching import fetch
+from driftmatrix.models.processor import Processor
+from driftmatrix.models.sights import Sights
 from driftmatrix.models.spelling import Spelling
+from driftmatrix.models.template import render
 
 # tokenizer.json is fetched last, so that a fetch that was cut off is taken up again.
 _VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tokenizer.json")
@@ -36,6 +40,8 @@ class Tokenizer:
             except InputError as error:  # offline, what is cached has to do
                 self._why_none = f"The tokenizer could not be fetched. {error}"
         self._native: Any = None
+        self.processor = Processor(checkpoint)
+        self.sights = Sights(self.processor)
         file = {"gguf_file": checkpoint.file.name} if checkpoint.file else {}
         inside = checkpoint.gguf and "tokenizer.ggml.tokens" in checkpoint.gguf.metadata
         if inside if file else any((checkpoint.folder / name).is_file() for name in _VOCABULARIES):
@@ -61,22 +67,37 @@ class Tokenizer:
             adds_bos = header.metadata.get("tokenizer.ggml.add_bos_token", adds_bos)
         return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
 
-    def encode_chat(self, messages: Sequence[dict[str, str]], thinking: bool | None) -> list[int]:
-        """The template writes any BOS itself, so none is added. With `thinking` None, the template decides."""
-        if not self._encoder.chat_template:
-            raise InputError(f"model={self.checkpoint.name} has no chat template. Use plain-text prompts.")
-        try:
-            asked = {} if thinking is None else {"enable_thinking": thinking}
-            text = self._encoder.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **asked
-            )
-        except Exception as error:  # a template raises whatever its author chose
-            raise InputError(f"the model's chat template refuses these messages ({error}). Reword them.") from None
+    def encode_chat(self, chat: Chat, thinking: bool | None, **how: bool) -> list[int]:
+        """The template writes any BOS itself, so none is added. `how` is as for `template.render`."""
+        text = self.render(chat, thinking, **how)
+        if chat.pictures:
+            return self.processor.encode(text, [picture.rgb() for picture in chat.pictures])
         return list(self._encoder(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def render(self, chat: Chat, thinking: bool | None, **how: bool) -> str:
+        if chat.pictures:
+            _ = self.processor.native  # which says why, if the model takes none
+        if not (template := self._template):
+            raise InputError(f"model={self.checkpoint.name} has no chat template. Use plain-text prompts.")
+        own = {"chat_template": template} if isinstance(template, str) else {}  # of several, transformers picks one
+        return render(partial(self._encoder.apply_chat_template, **own), chat, thinking, **how)
+
+    @cached_property
+    def _template(self) -> Any:
+        """A vision model's processor may have one of its own."""
+        with suppress(InputError):
+            if self.processor.placeholder is not None and isinstance(own := self.processor.native.chat_template, str):
+                return own
+        return getattr(self._native, "chat_template", None)
 
     @property
     def has_template(self) -> bool:
-        return bool(self._native is not None and self._native.chat_template)
+        return self._native is not None and bool(self._template)
+
+    @property
+    def is_dated(self) -> bool:
+        """Whether its template writes today's date."""
+        return "strftime_now" in str(self._template)
 
     @property
     def bos_id(self) -> int | None:

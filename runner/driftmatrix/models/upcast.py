@@ -60,6 +60,13 @@ def _looked_up(table: Tensor, dtype: torch.dtype, ids: Tensor) -> Tensor:
     return nn.functional.embedding(ids, table).to(dtype)
 
 
+def _saying_its_dtype(module: nn.Module, dtype: torch.dtype) -> None:
+    """A vision model rounds pixels and features to its `dtype`, which would otherwise be that of the stored weights."""
+    for part in module.modules():
+        if isinstance(getattr(own := type(part), "dtype", None), property):
+            part.__class__ = type(own.__name__, (own,), {"dtype": dtype, "__module__": own.__module__})
+
+
 class Upcast(Model):
     """Each weight is widened when it is used and then dropped, which is bit-equal to widening all of them first.
 
@@ -95,6 +102,8 @@ class Upcast(Model):
                     parametrize.register_parametrization(
                         part, name, _Widen(dtype, changes.get((part, name))), unsafe=True
                     )
+        if module.config.get_text_config() is not module.config:
+            _saying_its_dtype(module, dtype)
         super().__init__(module, dtype)
 
     def _on_grid(self, grid: WeightGrid, transposed: bool, weight: Tensor) -> Tensor:

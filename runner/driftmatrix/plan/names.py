@@ -5,7 +5,7 @@ from typing import Literal
 Precision = Literal["bf16", "head_fp32", "fp16", "fp32"]
 PRECISIONS: tuple[Precision, ...] = ("bf16", "head_fp32", "fp16", "fp32")  # coarsest first
 
-Rounding = Literal["eager", "sdpa", "summing", "routing", "state", "coarser"]
+Rounding = Literal["eager", "sdpa", "summing", "routing", "state", "coarser", "pixels"]
 """Stock ways to compute a model at one precision that round otherwise than the reference."""
 
 Side = Literal["rollout", "trainer"]
@@ -22,7 +22,7 @@ WORKLOADS = ("single", "repeat", "prefix", "turns", "branch", "cancel", "long")
 TURNS, TURN_TOKENS = 3, 12
 """A conversation has this many turns, and each later one adds this many tokens of the user's."""
 TEXT_SETS = ("plain", "holdout")
-PROMPT_SETS = (*TEXT_SETS, "chat")
+PROMPT_SETS = (*TEXT_SETS, "chat", "images")
 
 RERUNS = ("repeat", "kv_repeat", "prefix_cache", "lane_reuse", "solo")
 """The probes that only run live again, unchanged or as it is really used. What befalls such a run befalls the cell."""

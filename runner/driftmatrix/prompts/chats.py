@@ -4,9 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
+from driftmatrix.chat import Chat
 from driftmatrix.errors import InputError
 from driftmatrix.prompts.requests import Encoder
-from driftmatrix.trace import Messages, Request
+from driftmatrix.trace import Request
 
 _MARK = "QZQZQ"
 """Stands for a message's text, to find what a template writes around it."""
@@ -17,27 +18,29 @@ class Coder(Encoder, Protocol):
     def decode(self, ids: tuple[int, ...], special: bool = True) -> str: ...
 
 
-def rendered(messages: Messages, encoder: Encoder, thinking: bool | None) -> tuple[int, ...]:
-    return tuple(encoder.encode_chat(tuple({"role": role, "content": text} for role, text in messages), thinking))
+def rendered(chat: Chat, encoder: Encoder, thinking: bool | None) -> tuple[int, ...]:
+    return tuple(encoder.encode_chat(chat, thinking))
 
 
 def as_chat(request: Request, text: str, coder: Coder, thinking: bool | None) -> Request:
     """The request itself if it is a chat or has a chat's ids, and otherwise one in which the user says `text`."""
-    messages = request.messages or _messages_behind(request.ids, coder, thinking) or (("user", text),)
-    return replace(request, ids=rendered(messages, coder, thinking), messages=messages)
+    chat = request.chat or _messages_behind(request.ids, coder, thinking) or Chat.of_turns(("user", text))
+    return replace(request, ids=rendered(chat, coder, thinking), chat=chat)
 
 
-def _messages_behind(ids: tuple[int, ...], coder: Coder, thinking: bool | None) -> Messages | None:
+def _messages_behind(ids: tuple[int, ...], coder: Coder, thinking: bool | None) -> Chat | None:
     """The fewest messages that the template turns into these very ids, as with a prompt from a record or a log."""
     text = coder.decode(ids)
     for count in range(1, _MOST_MESSAGES + 1):
         roles = ["system"] * (1 - count % 2) + ["user", "assistant"] * count
         with suppress(InputError):  # a template may refuse a system message
-            frame = coder.decode(rendered(tuple((role, _MARK) for role in roles[:count]), coder, thinking)).split(_MARK)
+            frame = coder.decode(
+                rendered(Chat.of_turns(*((role, _MARK) for role in roles[:count])), coder, thinking)
+            ).split(_MARK)
             if not text.endswith(frame[-1]):
                 return None
             said = _between(frame, text)
-            messages = tuple(zip(roles, said, strict=False))
+            messages = Chat.of_turns(*zip(roles, said, strict=False))
             if (
                 len(said) == count
                 and not any(_has_special_tokens(one, coder) for one in said)

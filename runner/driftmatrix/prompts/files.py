@@ -89,7 +89,7 @@ def _named_prompts(path: Path, entries: Entries, unit: str) -> Iterator[Prompt]:
     uses: Counter[str] = Counter()
     for place, entry in entries:
         try:
-            prompts = to_prompts(entry)
+            prompts = to_prompts(entry, path.parent)
         except InputError as error:
             raise InputError(f"{path}, {unit} {place}: {error}") from None
         for prompt in prompts:

@@ -1,15 +1,17 @@
 """Prompts become requests: token ids of the length that the cell asks for."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Protocol
 
+from driftmatrix.chat import Chat, text_of
 from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell
 from driftmatrix.prompts.files import Prompt
 from driftmatrix.prompts.long_text import leading_ids, surely_exceeds
 from driftmatrix.prompts.sources import load_set
-from driftmatrix.trace import Request
+from driftmatrix.trace import SEEN_BEFORE, Request
 
 MAX_TOKENS = 2**18
 """The longest prompt that is taken as written where the model names no position limit."""
@@ -19,7 +21,7 @@ class Encoder(Protocol):
     @property
     def eos_ids(self) -> frozenset[int]: ...
     def encode(self, text: str) -> list[int]: ...
-    def encode_chat(self, messages: tuple[dict[str, str], ...], thinking: bool | None) -> list[int]: ...
+    def encode_chat(self, chat: Chat, thinking: bool | None) -> list[int]: ...
 
 
 def make_requests(cell: Cell, encoder: Encoder, vocab: int, limit: int | None = None) -> list[Request]:
@@ -32,7 +34,7 @@ def make_requests(cell: Cell, encoder: Encoder, vocab: int, limit: int | None = 
             f"Lower requests, or add prompts.{stopped}"
         )
     stop = encoder.eos_ids if cell.eos == "stop" else frozenset()
-    requests = []
+    requests: list[Request] = []
     for index, prompt in enumerate(prompts[: cell.requests]):
         try:
             if cell.input:
@@ -54,16 +56,19 @@ def make_requests(cell: Cell, encoder: Encoder, vocab: int, limit: int | None = 
         except InputError as error:
             raise InputError(f"prompts={cell.prompts}, {prompt.name}: {error}") from None
         # An expected answer belongs to the prompt as it was written.
-        expect, turns = None if cell.input else prompt.expect, prompt.messages or ()
-        messages = tuple((turn["role"], turn["content"]) for turn in turns) or None
-        requests.append(Request(prompt.name, tuple(ids), cell.output, stop, expect, messages=messages))
+        expect, shown = None if cell.input else prompt.expect, prompt.pictures
+        before = tuple(one.pictures for one in requests if one.pictures)[-SEEN_BEFORE:] if shown else ()
+        request = Request(prompt.name, tuple(ids), cell.output, stop, expect, chat=prompt.chat)
+        requests.append(replace(request, pictures=shown, pictures_before=before))
     return requests
 
 
 def _cut_to(length: int, prompt: Prompt, following: Iterator[Prompt], encoder: Encoder) -> list[int]:
     """The first `length` ids of the prompt and the texts that follow it, or all of them if there are fewer."""
-    if prompt.messages is not None:
-        raise InputError(f"a chat prompt is never cut, so input={length} cannot hold. Use input=null.")
+    if prompt.messages is not None or prompt.pictures:
+        raise InputError(
+            f"a chat prompt, or one with pictures, is never cut, so input={length} cannot hold. Use input=null."
+        )
     if prompt.text is None:
         return list((prompt.ids or ())[:length])
     texts, rest = [prompt.text], (other.text for other in following if other.text is not None)
@@ -76,10 +81,10 @@ def _cut_to(length: int, prompt: Prompt, following: Iterator[Prompt], encoder: E
 
 def _as_written(prompt: Prompt, thinking: bool, encoder: Encoder, limit: int | None) -> list[int]:
     most = limit or MAX_TOKENS
-    text = prompt.text or "\n".join(f"{turn['role']}\n{turn['content']}" for turn in prompt.messages or ())
+    text = prompt.text or "\n".join(f"{turn['role']}\n{text_of(turn)}" for turn in prompt.messages or ())
     if not surely_exceeds(encoder.encode, text, most):
-        if prompt.messages is not None:
-            ids = encoder.encode_chat(prompt.messages, thinking)
+        if prompt.chat:
+            ids = encoder.encode_chat(prompt.chat, thinking)
         else:
             ids = list(prompt.ids or ()) if prompt.text is None else encoder.encode(prompt.text)
         if limit or len(ids) <= most:

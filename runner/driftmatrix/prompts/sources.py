@@ -7,12 +7,15 @@ from pathlib import Path
 from driftmatrix.errors import InputError
 from driftmatrix.paths import local
 from driftmatrix.plan.names import PROMPT_SETS
+from driftmatrix.prompts import drawn
 from driftmatrix.prompts.files import Prompt, PromptSet, read_set
 
 _WORTH_KEEPING = 2**20  # bytes
 
 
 def prompt_path(source: str) -> Path:
+    if source == "images":
+        return Path(drawn.__file__)
     if source in PROMPT_SETS:
         return Path(__file__).with_name("sets") / f"{source}.jsonl"
     if not local(source).is_file():
@@ -26,6 +29,8 @@ def load_prompts(source: str) -> Sequence[Prompt]:
 
 def load_set(source: str) -> PromptSet:
     """Every cell asks for its prompts, so a large file is kept until it changes."""
+    if source == "images":
+        return PromptSet(drawn.prompts())
     path = prompt_path(source)
     status = path.stat()
     if status.st_size < _WORTH_KEEPING:

@@ -6,6 +6,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.prompts.fields import Fields
 
 _RENDER = "Give the rendered text as prompt."
+_PICTURES = "Put each picture into messages, as a part of type image_url."
 _ADDITIONS = (
     *("tools", "functions", "documents", "history", "chat_history", "prefix", "suffix", "instruction", "instructions"),
     *("chat_template", "reasoning_effort", "truncate_prompt_tokens", "previous_response_id"),
@@ -39,7 +40,11 @@ def check_entry(fields: Fields, text: str = "", chat: bool = False) -> None:
             continue
         if key in _THINKING:
             raise _refusal(key, value, "Remove it; thinking=true turns thinking on.")
-        raise _refusal(key, value, "Remove it: only text is audited." if key in _MEDIA else _RENDER)
+        raise _refusal(
+            key,
+            value,
+            _PICTURES if "image" in key else "Only text and pictures are audited." if key in _MEDIA else _RENDER,
+        )
 
 
 def check_task(fields: Fields) -> None:

@@ -39,6 +39,7 @@ def error_record(planned: PlannedCell, reason: str, seconds: float = 0.0) -> Rec
         "operator": None,
         "suspects": [],
         "batch": None,
+        "saw_pictures": None,
         "judged": None,
         "sharpness": None,
         "edges": [],

@@ -159,6 +159,14 @@ class Modules(TypedDict):
     unmatched: list[Unmatched]
 
 
+class PictureRecord(TypedDict):
+    name: str
+    width: int
+    height: int
+    preview: str  # a data URL of a small copy
+    data: str | None  # a data URL of the file itself, in a cell that does not pass
+
+
 class RequestRecord(TypedDict):
     name: str
     prompt_ids: list[int]
@@ -195,6 +203,8 @@ class RequestRecord(TypedDict):
     trace_files: list[str]  # relative to the run's folder
     operators: list[Operator]
     modules: Modules | None  # null unless this request's activations were judged
+    pictures: NotRequired[list[PictureRecord]]
+    chat: NotRequired[Parameters]  # for a chat with pictures or tools: its messages, tools and options
     extensions: Extensions
 
 
@@ -323,6 +333,7 @@ class Record(Heading):
     seconds: Seconds
     extensions: Extensions
     batch: NotRequired[BatchRecord | None]
+    saw_pictures: NotRequired[bool | None]  # whether any request had a picture; null for a model that takes none
 
 
 class PlannedCell(TypedDict):

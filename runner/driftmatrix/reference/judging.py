@@ -28,6 +28,7 @@ def judge_against(
     `other_floors` the first judgement gets no second look.
     """
     check_trace(trace, request, reference.shape)
+    reference = reference.for_request(request)
     tokens, own = trace.tokens, reference.own_output(request, trace, stepwise)
 
     def against(rounding: Rounding | None) -> Judgement:

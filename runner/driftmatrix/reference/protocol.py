@@ -11,6 +11,9 @@ from driftmatrix.trace import Request, Trace
 
 
 class Reference(Protocol):
+    def for_request(self, request: Request) -> "Reference":
+        """This reference, shown the request's pictures."""
+
     @property
     def shape(self) -> Shape: ...
 

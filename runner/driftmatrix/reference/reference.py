@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from driftmatrix.errors import RouteError
 from driftmatrix.judge.bounds import allowance_for
 from driftmatrix.judge.judgement import Yardstick
 from driftmatrix.kv.cache import nbytes, same_bits
@@ -17,6 +18,7 @@ from driftmatrix.models.model import Model
 from driftmatrix.models.numerics import NUMERICS, Numerics
 from driftmatrix.models.quantized.emulation import Quantization
 from driftmatrix.models.routing import with_ties_flipped
+from driftmatrix.models.sight import Sight
 from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.models.weights import Weights
 from driftmatrix.plan.cell import Cell
@@ -47,6 +49,8 @@ class ModelReference:
     """The cell is so large that the reference's output is cut soon after the first difference."""
     requests: int = 1
     """How many requests the cell has."""
+    sight: Sight | None = None
+    """The pictures that all of its models are shown. `for_request` sets it."""
     _ahead: dict[Hashable, Trace] = field(default_factory=dict)
     """The forced passes of the batch that is being judged, however little `reuse` may keep."""
 
@@ -56,6 +60,20 @@ class ModelReference:
         """
         forcing = self.cell.reference_width is None
         return replace(self, forcing=forcing, large=forcing and tokens * self.weights.size.per_token > LARGE, _ahead={})
+
+    def for_request(self, request: Request) -> "ModelReference":
+        """This reference, shown the request's pictures."""
+        key = (request.ids, request.pictures, None) if request.pictures else None
+        if key == (self.sight and self.sight.key):
+            return self
+        return replace(self, sight=self.tokenizer.sights.of(request.ids, request.pictures) if key else None)
+
+    def _shown(self, model: Model, sight: Sight | None = None) -> Model:
+        if not self.sight:
+            return model
+        if lacking := [name for name in self.weights.loader.lacks if "audio" not in name]:
+            raise RouteError(f"model={self.cell.model} lacks the weight {lacking[0]}, which pictures need.")
+        return model.seeing(sight or self.sight, model)
 
     @property
     def cannot_decode(self) -> bool:
@@ -76,16 +94,15 @@ class ModelReference:
     def stepwise(self, precision: Precision | None = None) -> Stepwise:
         cell = self.cell
         load = self.weights.stepwise if precision else partial(self.weights.reference, matmul=cell.reference_matmul)
-        return Stepwise(
-            load(precision or cell.precision, cell.reference_device, cell.reference_attention), self.scratch
-        )
+        model = load(precision or cell.precision, cell.reference_device, cell.reference_attention)
+        return Stepwise(self._shown(model), self.scratch)
 
     @property
     def oracle_dtype(self) -> torch.dtype:
         return torch.float64 if self.cell.precision == "fp32" else torch.float32
 
     def oracle_model(self) -> Model:
-        return self.weights.oracle(self.oracle_dtype, self.cell.reference_device)
+        return self._shown(self.weights.oracle(self.oracle_dtype, self.cell.reference_device))
 
     def floor_model(self, rounding: Rounding | None = None) -> Model:
         """The reference at the floor's precision, or another stock way to compute it."""
@@ -93,7 +110,8 @@ class ModelReference:
         weights = self.weights.under(self.weights.claim.coarser()) if rounding == "coarser" else self.weights
         load = weights.resummed if rounding == "summing" else partial(weights.reference, matmul=cell.reference_matmul)
         kernel = rounding if rounding in ("eager", "sdpa") else cell.reference_attention
-        return load(cell.floor_precision, cell.reference_device, kernel)
+        other = self.tokenizer.sights.decoded_otherwise(self.sight) if self.sight and rounding == "pixels" else None
+        return self._shown(load(cell.floor_precision, cell.reference_device, kernel), other)
 
     def prefilled(self, ids: Sequence[int], width: int | None) -> Prefilled:
         """The reference's prefill, whole or in pieces."""
@@ -104,6 +122,8 @@ class ModelReference:
 
     def free(self, request: Request) -> Trace:
         """The reference's own stepwise decoding. A longer run of the same prompt holds every shorter one."""
+        if (shown := self.for_request(request)) is not self:
+            return shown.free(request)
         width = self.cell.reference_width
         whole = self.weights.shape.states or self.weights.shape.recomputes(len(request.ids), request.output)
         length = request.output if whole else None  # but not its final states, or a cache that was made again
@@ -119,9 +139,17 @@ class ModelReference:
         """The reference's own output. Its first difference from `live` is that of `free`, unless it `cannot_decode`."""
         if request.given:  # there is no choice of live's to compare with
             return Trace(None)
+        if (shown := self.for_request(request)) is not self:
+            return shown.expected(request, live)
         if not self.forces(live):
             return self.free(request)
-        key = ("expected", self._way(self.cell.precision), request.ids, request.output, request.stop, live.tokens)
+        key = (
+            "expected",
+            self._key(self._way(self.cell.precision), request.ids, None),
+            request.output,
+            request.stop,
+            live.tokens,
+        )
         if key not in self._ahead:
             trace = self._followed(request, live)
             self._ahead[key] = replace(trace, text=self.tokenizer.decode(trace.tokens or (), special=False))
@@ -153,9 +181,9 @@ class ModelReference:
         A pass that fails is left to be run, and to fail, when its request is judged.
         """
         self._ahead.clear()
-        wanted = [(request.ids, live.tokens or ()) for request, live in answers if self.forces(live)]
+        wanted = [(request, live.tokens or ()) for request, live in answers if self.forces(live)]
         with suppress(Exception):
-            self._run(dict(pair for ids, tokens in wanted for pair in self._passes(ids, tokens)))
+            self._run(dict(pair for one, tokens in wanted for pair in self.for_request(one)._passes(one.ids, tokens)))
 
     def _passes(self, ids: tuple[int, ...], tokens: tuple[int, ...]) -> Iterator[tuple[Hashable, ForcedPass]]:
         floor_key = self._key(self._way(self.cell.floor_precision), ids, None)
@@ -223,6 +251,7 @@ class ModelReference:
     def other_roundings(self) -> list[Rounding]:
         ways: list[Rounding | None] = [
             "coarser" if self.weights.claim.coarser() != self.weights.claim else None,
+            "pixels" if self.sight else None,
             other_kernel(self.floor_model()),
             "summing",
             "state" if self.shape.states else None,
@@ -252,10 +281,10 @@ class ModelReference:
         return precision, self.cell.reference_attention, self.cell.reference_matmul, rounding, self.weights.claim
 
     def _key(self, way: Hashable, ids: Sequence[int], width: int | None) -> Hashable:
-        return (way, self.cell.reference_device, tuple(ids), width)
+        return (way, self.cell.reference_device, tuple(ids), width, self.sight and self.sight.key)
 
     def _prefilled(self, model: Model, way: Hashable, ids: Sequence[int], width: int | None) -> Prefilled:
-        width = width if width and width < len(ids) else None
+        width = width if width and width < len(ids) and not self.sight else None
         return self._prefill(self._key(way, ids, width), lambda: Stepwise(model, self.scratch).prefill(ids, width))
 
     def _keep(self, key: Hashable, variant: Hashable, value: object, size: int) -> None:

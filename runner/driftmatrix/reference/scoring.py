@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from driftmatrix.kv.cache import KV, States, span, states_of, token_count
+from driftmatrix.kv.cache import KV, States, joined, span, states_of, token_count
 from driftmatrix.kv.spool import Spool
 from driftmatrix.models.model import Model, OwnCache
 from driftmatrix.trace import Prefilled, Trace
@@ -44,6 +44,10 @@ def run_pass(
         later = len(ids) - switch.length
         logits, kv = run_pass(model, ids[: switch.length], keep=keep - later, scratch=scratch)
         return torch.cat([logits, run_pass(model, ids, keep=later, scratch=scratch)[0]]), kv
+    if not earlier and (sight := model.sight) and sight.placeholder in ids[(prompt := len(sight.ids)) :]:
+        logits, kv = run_pass(model, ids[:prompt], keep=max(1, keep - len(ids) + prompt), scratch=scratch)
+        more, decoded = run_pass(model, ids[prompt:], kv, len(ids) - prompt, scratch)  # in which it is just a token
+        return torch.cat([logits, more])[-keep:], joined(kv, decoded)
     if earlier and len(ids) > 1 and not model.carrier.takes_pieces:
         logits, kv = in_steps(model, ids, earlier, scratch)
         return logits[-keep:], kv

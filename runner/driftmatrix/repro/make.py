@@ -1,18 +1,23 @@
 """From a recorded cell to its reproducer: shrunk where the route can run again, and as recorded where it cannot."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
+from driftmatrix.chat import Chat
+from driftmatrix.errors import InputError
 from driftmatrix.judge.bounds import ENOUGH
 from driftmatrix.paths import local
+from driftmatrix.picture import read_pictures
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import PROMPT_SETS
 from driftmatrix.plan.shell import rerun_command
-from driftmatrix.records.types import Record
+from driftmatrix.records.types import Record, RequestRecord
 from driftmatrix.repro.folder import Reproducer, worst_request
 from driftmatrix.repro.module import ModuleCase, module_case
 from driftmatrix.repro.rerun import Rerunner, Run, run_once, symptom, with_workload
-from driftmatrix.repro.shrink import Prompt, Shrinker, Workload
+from driftmatrix.repro.shrink import Prompt, Shrinker, Uncut, Workload
 from driftmatrix.secret import scrubbed
 from driftmatrix.session import Session
 from driftmatrix.verdict import Gate
@@ -27,13 +32,25 @@ def prompts_in(record: Record) -> tuple[Prompt, ...]:
     """The prompts of a record; none where its requests were made by a workload, or for a chat-only server."""
     cell = Cell.of(record["cell"])
     made = cell.workload != "single" or (cell.server.name == "openai" and cell.prompts in PROMPT_SETS)
-    return () if made else tuple(tuple(request["prompt_ids"]) for request in record["requests"])
+    is_shown = any(request.get("pictures") for request in record["requests"])
+    return () if made and not is_shown else tuple(map(_prompt, record["requests"]))
+
+
+def _prompt(request: RequestRecord) -> Prompt:
+    ids, chat = tuple(request["prompt_ids"]), request.get("chat")
+    urls = [one["data"] for one in request.get("pictures", ())]
+    if None in urls:
+        raise InputError("the cell passed, so its record holds only small copies of the pictures.")
+    if chat:
+        entry = Chat.of(chat["messages"], chat["tools"], chat["options"], read_pictures(urls, Path())).body()
+        return Uncut(ids, json.dumps(entry))
+    return Uncut(ids, json.dumps({"input_ids": ids, "images": urls})) if urls else ids
 
 
 def as_recorded(record: Record, cell: Cell, session: Session | None, tell: Tell) -> Reproducer:
     """A file that is still there is judged again, for the tensors of its faulty module."""
     request, module = worst_request(record), None
-    workload = request and Workload((tuple(request["prompt_ids"]),), 1, 1, request["live"]["asked"])
+    workload = request and Workload((_prompt(request),), 1, 1, request["live"]["asked"])
     if session and record["operator"] and cell.file and local(cell.file).exists():
         module = _module(run_once(cell, session), tell)
     why = "A recording cannot be run again" if cell.file else "The self-test planted this fault"

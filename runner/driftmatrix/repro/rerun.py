@@ -13,7 +13,7 @@ from driftmatrix.explain.operators import Inspection
 from driftmatrix.plan.cell import Cell, digest
 from driftmatrix.records.blank import error_record
 from driftmatrix.records.types import PlannedCell, Record
-from driftmatrix.repro.shrink import Prompt, Workload
+from driftmatrix.repro.shrink import Prompt, Uncut, Workload
 from driftmatrix.routes import make_route
 from driftmatrix.session import Session
 
@@ -51,8 +51,12 @@ def symptom(record: Record) -> tuple[object, ...]:
 
 
 def as_prompt_file(prompts: Sequence[Prompt]) -> str:
-    lines = (json.dumps({"name": f"prompt-{n}", "input_ids": list(ids)}) for n, ids in enumerate(prompts, 1))
+    lines = (json.dumps({"name": f"prompt-{n}", **_entry(one)}) for n, one in enumerate(prompts, 1))
     return "".join(f"{line}\n" for line in lines)
+
+
+def _entry(prompt: Prompt) -> dict[str, object]:
+    return dict(json.loads(prompt.entry)) if isinstance(prompt, Uncut) else {"input_ids": list(prompt)}
 
 
 def with_workload(cell: Cell, workload: Workload, prompts: str) -> Cell:

@@ -1,9 +1,25 @@
 """Searches for the smallest workload that still fails the same way. It knows nothing of routes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-Prompt = tuple[int, ...]
+
+@dataclass(frozen=True)
+class Uncut:
+    """A prompt with pictures or tools, which cannot be cut."""
+
+    ids: tuple[int, ...]
+    entry: str
+    """As a line of a prompt file, with its pictures in it."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.ids)
+
+
+Prompt = tuple[int, ...] | Uncut
 
 
 @dataclass(frozen=True)
@@ -33,8 +49,10 @@ class Shrinker:
         self._lower(self.smallest.batch, lambda n: replace(self.smallest, batch=n), [2])
         self._lower(self.smallest.output, lambda n: replace(self.smallest, output=n), [2, *outputs], least_output)
         for index, prompt in enumerate(self.smallest.prompts):
+            if isinstance(prompt, Uncut):
+                continue
 
-            def cut(length: int, index: int = index, prompt: Prompt = prompt) -> Workload:
+            def cut(length: int, index: int = index, prompt: tuple[int, ...] = prompt) -> Workload:
                 prompts = self.smallest.prompts
                 return replace(self.smallest, prompts=(*prompts[:index], prompt[:length], *prompts[index + 1 :]))
 

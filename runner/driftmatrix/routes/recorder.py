@@ -5,6 +5,7 @@ An engine's own interpreter runs this too, so it needs only Python 3.9 and NumPy
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,8 @@ from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
+
+_TOWER = re.compile(r"(^|\.)(vision\w*|visual|\w*projector|connector)\.")
 
 
 def as_numpy(array: Any) -> Any:
@@ -56,14 +59,15 @@ def recording(models: Iterable[Any]) -> Iterator[Callable[[Sequence[int], Sequen
         rivals, merged = max(ran.values(), default=0) > 1, defaultdict[str, dict[int, Any]](dict)
         for letter, rows in zip(ascii_uppercase, each):  # noqa: B905
             for name, known in rows.items():
-                merged[f"{letter}/{name}" if rivals else name].update(known)
+                if not _TOWER.search(f"{name.partition(':')[0]}."):
+                    merged[f"{letter}/{name}" if rivals else name].update(known)
         spans = [range(len(ids)), range(size), range(size - 1, len(ids)), range(size, len(ids))]
         found = {}
         for name, known in merged.items():
             span = next((span for span in spans if span and all(at in known for at in span)), ())
             if len({known[at].shape for at in span}) == 1:
                 found[name] = np.stack([known[at] for at in span])
-        return found
+        return found | {name: array for recorder in recorders for name, array in recorder.of_pictures().items()}
 
     with ExitStack() as undo:
         recorders = [_Recorder(model, undo) for model in {id(model): model for model in models}.values()]
@@ -102,6 +106,11 @@ class _Recorder:
     def _keep(self, name: str, array: Any) -> None:
         self._seen[_identity(array)] = array  # held, so that no other array takes its place in memory
         self._calls[-1][1].append((name, as_numpy(array)))
+
+    def of_pictures(self) -> dict[str, Any]:
+        """The first output of each module in a vision tower. Its rows are patches, and are kept as they are."""
+        arrays = (pair for _, own in self._calls[::-1] for pair in own[::-1] if _TOWER.search(f"{pair[0]}."))
+        return {name: array for name, array in arrays if ":" not in name}
 
     def rows(self, ids: list[int], size: int) -> dict[str, dict[int, Any]]:
         """For each name, its row at each position. The prompt is the first `size` of `ids`."""

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar
 
 from driftmatrix.checkpoint.stated import position_limit
+from driftmatrix.errors import InputError
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import Precision
 from driftmatrix.plan.route_options import ROUTE_KEYS
 from driftmatrix.prompts.requests import make_requests
 from driftmatrix.prompts.sources import load_prompts
 from driftmatrix.records.types import Provenance, Record
+from driftmatrix.routes.tool_calls import shows_tools
 from driftmatrix.sampler import sampler_of
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
@@ -38,9 +40,20 @@ class Route(ABC):
         weights = self.session.weights
         made = make_requests(self.cell, self.session.tokenizer, weights.shape.vocab, position_limit(weights.checkpoint))
         for request in made:
-            self.session.check_prompt(f"prompts={self.cell.prompts}, {request.name}", request.ids)
+            self.session.check_prompt(f"prompts={self.cell.prompts}, {request.name}", request.ids, request.pictures)
+            if request.pictures and (why := self.why_no_pictures()):
+                raise InputError(f"prompts={self.cell.prompts}, {request.name}: it has a picture, and {why}")
+            if request.chat and request.chat.tools and not shows_tools(self.session.tokenizer):
+                raise InputError(
+                    f"prompts={self.cell.prompts}, {request.name}: it has tools, and the model's chat template has no "
+                    "place for them. Remove them."
+                )
         sampler = sampler_of(self.cell.temperature, self.cell.top_k, self.cell.top_p)
         return [replace(request, declared=sampler) for request in made]
+
+    def why_no_pictures(self) -> str | None:
+        """Why live cannot be given a picture, and what to do about it. None if it can."""
+        return f"{self.label} takes none. Add engine=FILE.py:NAME, or server=NAME server.url=URL."
 
     @property
     def form(self) -> Literal["ids", "text", "chat"]:

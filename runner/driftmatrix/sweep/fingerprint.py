@@ -1,10 +1,12 @@
 """A hash of the weights, files and programs that a cell reads, by which a resumed run sees that one has changed."""
 
 import hashlib
+import json
 import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.metadata import entry_points
@@ -21,8 +23,12 @@ from driftmatrix.plan.route_options import EngineOptions
 from driftmatrix.plan.weights import checkpoint_of, earlier_of
 from driftmatrix.prompts.sources import prompt_path
 from driftmatrix.secret import marks, unsealed
+from driftmatrix.textfile import read_lines
 
 _REDIRECTION = re.compile(r">+\s*\S+")  # a file that a shell command writes
+_PICTURE = re.compile(
+    r'"(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4}|\\/){1,400}\.(?:png|jpe?g|webp|gif|bmp|tiff?)"', re.IGNORECASE
+)
 _SMALL = 2**26  # bytes: up to this a file is known by its contents, and beyond by its size and time
 
 
@@ -30,6 +36,8 @@ def fingerprints(cells: Sequence[Cell]) -> list[str]:
     revision, contents = cache(lambda *model: locate(*model).revision), cache(_contents)
     programs = cache(lambda *key: [_contents(path, True) for path in _programs(*key)])
     engines = cache(lambda engine: [_contents(path, True) for path in _engine_files(engine)] + _installed(engine))
+
+    pictures = cache(_pictures)
 
     def of(cell: Cell) -> str:
         command = unsealed(cell.prefill.command or ())
@@ -39,10 +47,21 @@ def fingerprints(cells: Sequence[Cell]) -> list[str]:
         run = programs(command, cell.prefill.backend)
         read += [source_of(cell).revision] if cell.quant.source else []
         read += _other_weights(cell) if cell.adapter or cell.earlier else []
+        read += [*pictures(prompt_path(cell.prompts)), *(pictures(local(cell.file or "")) if cell.recorded else ())]
         read += marks(cell)
         return digest([revision(cell.model, cell.model_revision), prompts, *read, *run, *engines(cell.engine)])
 
     return list(map(of, cells))
+
+
+def _pictures(file: Path) -> list[str | None]:
+    """A hash of the pictures that a prompt file or a log names by path, if it names any."""
+    with suppress(ValueError, OSError):
+        if file.suffix.lower() not in (".py", ".safetensors", ".pt", ".parquet"):
+            names = sorted({name for line in read_lines(file) for name in _PICTURE.findall(line)})
+            paths = (file.parent / str(json.loads(name)).removeprefix("file://") for name in names)
+            return [digest(found)] if (found := list(filter(None, (_contents(path, False) for path in paths)))) else []
+    return []
 
 
 def _other_weights(cell: Cell) -> list[str]:

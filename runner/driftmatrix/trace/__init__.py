@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from driftmatrix.chat import Chat
 from driftmatrix.kv.cache import KV, span
+from driftmatrix.picture import Picture
 from driftmatrix.records.types import Readback, Served
 from driftmatrix.sampler import Sampler
 from driftmatrix.statement import Statement
 
 KNOWN_BY = 8
 """Output tokens by which a resumed run knows a server again."""
-Messages = tuple[tuple[str, str], ...]
-"""A chat. Each message is a role and its content."""
+SEEN_BEFORE = 3
+"""A request remembers the pictures of so many before it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Request:
     expect: str | None = None
     declared: Sampler | None = None
     """The sampling settings. With `top_k=1` they choose greedily, and may still shape the logprobs."""
-    messages: Messages | None = None
+    chat: Chat | None = None
     """The chat that `ids` are the template's rendering of, if they are."""
     in_workload: bool = False
     """It is a part of traffic that is meant to hit live's prefix cache."""
@@ -36,6 +38,10 @@ class Request:
     """The output was given to live to score, in whole or in part. So only its logprobs are judged, where it has any."""
     packed_after: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
     """The sequences that may have stood before it in one row of a trainer's batch, the nearest last."""
+    pictures: tuple[Picture, ...] = ()
+    """In the order of their placeholders in `ids`."""
+    pictures_before: tuple[tuple[Picture, ...], ...] = field(default=(), compare=False)
+    """Those of the last few requests that had any, which a faulty cache may serve in their place."""
 
     @property
     def sampler(self) -> Sampler | None:
@@ -93,6 +99,10 @@ class Trace:
     """The first step whose chosen token came with the logprob `null`."""
     aborted: Statement | None = None
     """Why a server gave up on the request because of what its model computed. The trace ends before that."""
+    misplaced: Statement | None = None
+    """Why the prompt's placeholders cannot be those of its pictures."""
+    misparsed: Statement | None = None
+    """How a reply's tool calls differ from those in the text of its own tokens."""
     returned: int | None = None
     """A server's own count, where it gives no ids."""
     seconds: float = 0.0

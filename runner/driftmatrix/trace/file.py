@@ -1,6 +1,7 @@
 """The trace file: a KV file with more, in which every tensor but `input_ids` is optional."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from driftmatrix.kv.cache import joined, states_of, with_states
 from driftmatrix.kv.file import LAYER_NAME, check_layer_names, layers_in, write_file
 from driftmatrix.kv.safetensors_file import SafetensorsFile
 from driftmatrix.kv.shape import Shape
+from driftmatrix.picture import Picture
 from driftmatrix.trace import Request, Trace
 
 FORMAT = "driftmatrix-trace"
 _ACTIVATIONS = "activations."
+PICTURES = "images."
 _FINAL = "final."
 
 
@@ -33,6 +36,10 @@ def write_trace_file(path: Path, request: Request, trace: Trace, model: str, pre
     more += [] if trace.logits is None else [("logits", trace.logits)]
     more += _padded(trace.top) if trace.top else []
     more += [(_ACTIVATIONS + name, tensor) for name, tensor in trace.activations.items()]
+    more += [
+        (f"{PICTURES}{at}", torch.frombuffer(bytearray(one.data), dtype=torch.uint8))
+        for at, one in enumerate(request.pictures)
+    ]
     kv = joined(trace.kv, trace.decoded_kv) if trace.kv and trace.decoded_kv else trace.kv
     more += [(_FINAL + name, state) for name, state in states_of(trace.decoded_kv).items()]
     write_file(path, stated, model, request.ids, with_states(kv or [], states_of(trace.kv)), more)
@@ -63,10 +70,18 @@ class Activations(Mapping[str, Tensor]):
         return len(self._names)
 
 
+def pictures_in(file: SafetensorsFile) -> tuple[Picture, ...]:
+    """Each is held as the bytes of its own file."""
+    names = takewhile(file.shapes.__contains__, (f"{PICTURES}{at}" for at in count()))
+    return tuple(Picture.of(f"{name} in {file.path}", file.mapped(name).byte().numpy().tobytes()) for name in names)
+
+
 def answer_in(file: SafetensorsFile, shape: Shape) -> dict[str, Any]:
     """What the file holds besides its prompt, in the fields of an engine's answer."""
     plain = (name for name in file.shapes if not name.startswith(_ACTIVATIONS) and not LAYER_NAME.fullmatch(name))
-    answer: dict[str, Any] = {name: None for name in plain if name != "input_ids"}  # a name is enough to report it
+    answer: dict[str, Any] = {
+        name: None for name in plain if name != "input_ids" and not name.startswith(PICTURES)
+    }  # a name is enough to report it
     answer |= {name: file.mapped(name).clone() for name in ("output_ids", "logits") if name in answer}
     if any(map(LAYER_NAME.fullmatch, file.shapes)):
         check_layer_names(file, shape)

@@ -40,6 +40,12 @@ edit: >-
   {% if removed and added %}the ids {{ removed }} became {{ added }}{% elif added %}the ids {{ added }} were added{% else
   %}the ids {{ removed }} were removed{% endif %} at position {{ start }}{% if seen != asked %} ({{ seen }} tokens in
   place of {{ asked }}){% elif not removed %}, and as many are missing at the end{% endif %}
+placeholders: >-
+  live's prompt has {{ seen }} image placeholders, where the model's processor gives {{ asked }} for {{ 'this picture' if pictures == 1
+  else 'these pictures' }}. Check the size that live resizes to, and how it tiles
+miscount.pictures: >-
+  the server counted {{ seen }} prompt tokens, where the model's template and processor give {{ asked }}, of which {{ placeholders }} are image
+  placeholders. It shows no ids, so check the number of placeholders and the tokens around them
 miscount: the server counted {{ seen }} prompt tokens, and {{ asked }} were sent
 
 # The reason for a verdict
@@ -243,7 +249,8 @@ note.rounding: >-
   {{ 'Live rounds like' if passed else 'Rounding was measured on' }} stock transformers with {{ { 'eager': 'eager
   attention, which rounds the attention scores', 'sdpa': 'SDPA attention', 'summing': 'its sums taken in another order',
   'routing': 'near ties between experts decided the other way', 'coarser': 'one scale for a whole tensor, or the head and
-  the embedding quantized too', 'state': 'its states stored in the cell\'s precision after every token'}[rounding] }}.
+  the embedding quantized too', 'state': 'its states stored in the cell\'s precision after every token',
+  'pixels': 'pixels that differ by one level, as between JPEG decoders or resizing libraries'}[rounding] }}.
   Against the reference's own rounding, the error would be {{ ratio|times }} as large.
 note.unread: >-
   Not read, and so not checked: {{ names[:5]|map('truncate', 60, true, '', 0)|join(', ')
@@ -402,9 +409,10 @@ forced_prefix: >-
   give the same bits here.{% endif %}
 front_end.no_tokenizer: The model has no tokenizer to compare with.
 front_end: >-
-  {{ {'text': 'Given the prompt as text', 'chat': 'Given the prompt as a chat', 'ids': 'Given ids that no tokenizer would
+  {{ {'text': 'Given the prompt as text', 'chat': 'Given the prompt as a chat', 'parts': 'Given a chat with its content in parts',
+  'tools': 'Given a chat with tools', 'tool_result': "Given a chat with a tool's call and result", 'ids': 'Given ids that no tokenizer would
   choose'}[way] }}, the server does not run the ids that {{ 'were sent' if way == 'ids' else "the model's own tokenizer and
-  template give" if way == 'chat' else "the model's own tokenizer gives" }}: {{ edit }}.{% if others %} {{ others }} more of
+  template give" if way != 'text' else "the model's own tokenizer gives" }}: {{ edit }}.{% if others %} {{ others }} more of
   the forms that were sent {{ 'differ' if others > 1 else 'differs' }} too.{% endif %}
 front_end.edit: >-
   at position {{ start }}, {% if removed == added %}{{ added|quoted }} is cut into other tokens{% elif removed and added
@@ -412,7 +420,10 @@ front_end.edit: >-
   }} is missing{% endif %} ({{ seen }} tokens in place of {{ asked }}){% if slip %}, {{ {'tokenized_again': 'so it turns
   ids into text and tokenizes that', 'doubled_bos': 'a doubled BOS', 'added_bos': 'a BOS that the model does not use',
   'missing_bos': 'a missing BOS', 'thinking_on': 'so thinking is left on', 'thinking_off': 'so thinking is off',
-  'no_template': 'so no template is applied', 'no_system': "so the template's default system prompt is left out"}[slip]
+  'no_template': 'so no template is applied', 'no_options': 'so chat_template_kwargs is ignored',
+  'no_generation_prompt': 'so the generation prompt is lost', 'no_tools': 'so the tool block is dropped', 'no_tool_calls':
+  "so the assistant's tool calls are dropped", 'arguments_as_text': "so a call's arguments reach the template as a text",
+  'no_pictures': 'so the pictures are dropped', 'content_as_list': 'so content is printed as a list', 'no_system': "so the template's default system prompt is left out"}[slip]
   }}{% endif %}{% if evidence != 'ids' %}. The server shows no ids, and this edit fits its {{ 'count of tokens' if
   evidence == 'count' else 'logprobs' }}{% endif %}
 front_end.misfit: its logprobs are not those of that prompt ({{ reason }})
@@ -490,7 +501,8 @@ cause: >-
   cache, and that model= is the checkpoint of this step', 'norm_epsilon': "Use the epsilon in the model's config", 'scale': 'Look for a
   scale that is dropped or applied twice', 'positions': 'Check the position ids', 'rope_theta': "Use the RoPE settings in
   the model's config", 'sampling': 'Take both logprobs after the settings that tokens are sampled with' if detail.kind == 'sides.differ' else "Check live's default sampling settings", 'mask': 'Check the attention mask',
-  'prompt_ids': 'Check the tokenizer and the BOS', 'foreign_block': 'Check whether blocks are shared or reused too
+  'prompt_ids': none if detail.kind in ('placeholders', 'miscount.pictures') else 'Check the tokenizer, the template and the BOS' if 'ours' in detail.values else
+  'Check the tokenizer and the BOS', 'tool_parser': "Check the server's tool-call parser", 'image_processing': 'Follow preprocessor_config.json', 'foreign_block': 'Check whether blocks are shared or reused too
   early'}.get(name) %}{% if step %} {{ step }}.{% endif %}{% endif %}
 fitted: >-
   {% if module and 'paths' not in fit.values %}in {{ module }}{{ ', that is in every layer' if '*' in module and not layers
@@ -720,6 +732,41 @@ weight_permuted: >-
   weight's rows were moved from adjacent pairs into halves, though the checkpoint has halves already{% else %}{{ moved }}
   of the weight's rows are out of place ({% for row in rows %}{{ '' if loop.first else ', ' }}row {{ row }} holds row
   {{ sources[loop.index0] }}{% endfor %}){% endif %}
+foreign_image: >-
+  live answers for the picture {{ name }} of {{ 'the request before' if back == 1 else 'an earlier request' }}. Check that its caches tell
+  pictures apart, and not only their placeholders
+foreign_image.own: "{{ 'the pictures are in reverse order' if how == 'swapped' else 'the first picture stands in for the others' }}"
+image: >-
+  {% if how == 'exif' %}the picture's EXIF rotation is ignored{% elif how == 'alpha' %}the picture is put on {{ colour }}, where transformers
+  drops its alpha channel{% elif how == 'bgr' %}the channel order is BGR, so red and blue are swapped{% elif how == 'unscaled' %}the pixel values are not
+  divided by 255{% elif how == 'cropped' %}the picture is cropped to a square at its centre{% elif how == 'squashed' %}the picture is squashed
+  to a square, where the processor crops it{% elif how == 'padded' %}the picture is padded to a square with {{ colour }}{% elif how == 'size'
+  %}the picture is first scaled down to a size of {{ size }} pixels{% else %}the picture is {{ how }}{% endif %}
+image.filter: >-
+  the picture is resized with the {{ name }} filter{{ '' if antialias else ' without antialiasing' }}{% if own %}, where the processor has {{ own }}{% endif %}
+image.norm: >-
+  the picture is normalised with {{ name }} mean and deviation, where the processor has image_mean {{ mean|setting }} and image_std {{ deviation|setting }}
+positions.mrope: >-
+  {{ {'flat': "M-RoPE is left out, so a picture's tokens count on as text does", 'swapped': "M-RoPE's height and width are swapped",
+  'dropped': "M-RoPE's height and width are dropped", 'reversed': "M-RoPE's three axes are in reverse order",
+  'decoded': "M-RoPE's offset after the picture is lost"}[how] }}
+mask.image: >-
+  {{ "a picture's tokens attend only to earlier ones, where the model lets them attend both ways" if causal else
+  "a picture's tokens attend both ways, where the model's mask is causal" }}
+no_deepstack: the vision tower's deepstack features are left out of the first layers
+tower.activation: the vision tower computes {{ name }}
+in_tower: The picture's way into the model is wrong.
+tower.wrong: >-
+  {% if is_first %}The first tensor of the vision tower, from {{ path }}, is off by {{ ratio|times }} what rounding gives. So look at how the
+  picture is prepared, and then at that module.{% else %}In the vision tower, {{ path }} is wrong: on live's own inputs its error is {{ ratio|times }}
+  what rounding gives.{% endif %}
+note.tower: "{{ count }} tensors of the vision tower are within rounding."
+note.only_pictures: >-
+  Requests without a picture pass, so look at how a picture is prepared, at the vision tower, or at how its output is placed among the tokens.
+misparsed: The model's tokens are right, and the reply's tool calls are not what they say.
+parser.changed: the reply calls {{ name }} with {{ given|quoted }}, where the model wrote {{ written|quoted }}
+parser.dropped: the model wrote a whole call of {{ name }} with {{ written|quoted }}, and the reply does not have it
+note.malformed_call: The model itself wrote a tool call that is not well formed, so the server's parser is not at fault.
 stale_weights: live runs the earlier weights {{ earlier }}
 in_prefix: >-
   {{ fault }} for {% if tokens %}the first {{ tokens }} tokens of the prompt{% elif block == 1 %}all of the prompt but its last

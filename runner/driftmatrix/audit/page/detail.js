@@ -43,6 +43,27 @@ function moduleView({ picture, faults, matches, correction }, width) {
   ];
 }
 
+// Only a data URL is shown, so that a record cannot make the page fetch anything.
+function pictureView({ name, width, height, preview }) {
+  const image = preview.startsWith("data:image/jpeg;base64,") && el("img", { src: preview, alt: name });
+  return el("figure", {}, image, el("figcaption", { class: "quiet" }, `${name}, ${width} × ${height} pixels`));
+}
+
+// The two texts side by side. What lies between their common start and their common end is marked.
+function renderingsView(texts) {
+  if (texts.length === 0) return null;
+  const [ours, theirs] = texts.map((text) => [...text]);
+  const shared = (a, b) => [...a, null].findIndex((letter, at) => letter !== b[at]);
+  const start = shared(ours, theirs);
+  const end = shared(ours.slice(start).reverse(), theirs.slice(start).reverse());
+  const box = (title, letters) => {
+    const parts = [letters.slice(0, start), letters.slice(start, letters.length - end), letters.slice(letters.length - end)];
+    const [before, changed, after] = parts.map((part) => part.join(""));
+    return el("div", {}, el("h4", {}, title), el("div", { class: "box passage" }, before, el("mark", {}, changed), after));
+  };
+  return [el("h3", {}, "The two renderings"), el("div", { class: "halves renderings" }, box("The model's template", ours), box("Live", theirs))];
+}
+
 function requestView(request, cellFinding, width) {
   const { steps, map, modules, states } = request;
   return [
@@ -51,8 +72,11 @@ function requestView(request, cellFinding, width) {
     modules && moduleView(modules, width),
     el("h3", {}, "Prompt ", el("span", { class: "quiet" }, request.prompt_size)),
     el("div", { class: "box passage", tabindex: 0 }, data(`passage-${request.passage}`)),
+    renderingsView(request.renderings),
     el("h3", {}, "Outputs"),
-    el("div", { class: "halves outputs" }, request.outputs.map((output) => outputBox(output, request.first_difference))),
+    el("div", { class: "beside" },
+      request.pictures.map(pictureView),
+      el("div", { class: "halves outputs" }, request.outputs.map((output) => outputBox(output, request.first_difference)))),
     request.top && topFive(request.top),
     request.ratios.length > 0 && [el("h3", {}, "Live's error, in times what rounding gives"), table(request.ratios)],
     steps.live.length > 0 && [
@@ -133,6 +157,7 @@ function openCell(shown, order) {
     cell.rerun && rerunView(cell.rerun),
     cell.bringup.length > 0 && [el("h3", {}, "Bring-up"), pairs(cell.bringup)],
     cell.requests.length > 0 && requestTabs(cell),
+    renderingsView(cell.renderings),
     cell.probes.length > 0 && [el("h3", {}, "Probes"), cell.probes.map(probeView)],
     el("div", { class: "halves" },
       cell.config.length > 0 && el("div", {}, el("h3", {}, "Config"), pairs(cell.config)),

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from driftmatrix.errors import describe
+from driftmatrix.errors import UnrunnableError, describe
 from driftmatrix.explain.causes import (
     activation,
     adapter,
@@ -30,6 +30,7 @@ from driftmatrix.explain.causes import (
     other_weights,
     overflow,
     packing,
+    pictures,
     positions,
     prompt_ids,
     rope_pairing,
@@ -48,7 +49,6 @@ from driftmatrix.explain.causes import (
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.cache import Span
 from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal, confirm
-from driftmatrix.models.change import UnrunnableError
 from driftmatrix.secret import scrubbed
 
 
@@ -82,10 +82,12 @@ def _from_cache(hypotheses: Callable[[Span], Iterable[Hypothesis]]) -> Callable[
 
 STATES = Cause(states.hypotheses, Effort.EVERY_REQUEST)
 PACKING = Cause(packing.hypotheses)
+PICTURES = Cause(pictures.hypotheses, Effort.SLIGHT)
 # Simplest first: where two fit equally well, the earlier is named.
 CATALOGUE = (
     STATES,
     Cause(overflow.hypotheses, Effort.EVERY_REQUEST, in_nan=True),
+    PICTURES,
     Cause(other_weights.stale, Effort.SLIGHT, pooled=True, may_be_cached=True),
     Cause(adapter.left_out, Effort.SLIGHT, pooled=True, may_be_cached=True),
     Cause(adapter.misapplied, Effort.SLIGHT, pooled=True),

@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 from driftmatrix.checkpoint.spelling import stated_as
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.fitting import Setting
 from driftmatrix.explain.hypothesis import Family, Hypothesis, Proposal
-from driftmatrix.models.change import Change, UnrunnableError
+from driftmatrix.models.change import Change
 from driftmatrix.models.settings import Key
 from driftmatrix.models.traits import rope_of
 from driftmatrix.statement import state

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.hypothesis import Remainder, resembles
 from driftmatrix.judge.bounds import BOUNDS, IMPROVEMENT
@@ -17,7 +18,7 @@ from driftmatrix.judge.ratio import rms
 from driftmatrix.judge.slots import Slots, slot_errors
 from driftmatrix.kv.cache import KV, joined, mapped, span, states_of
 from driftmatrix.kv.shape import Shape
-from driftmatrix.models.change import CacheChange, Change, Changed, UnrunnableError
+from driftmatrix.models.change import CacheChange, Change, Changed
 from driftmatrix.models.model import Model
 from driftmatrix.reference.scoring import cache_of
 from driftmatrix.statement import Statement, state

@@ -10,6 +10,7 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.evidence.other_floor import other_rounding
 from driftmatrix.explain.evidence.passes import for_each_change
@@ -20,7 +21,7 @@ from driftmatrix.judge.logits import Steps, counted_columns
 from driftmatrix.judge.logprobs import Processing
 from driftmatrix.judge.onset import onset_in_decoding
 from driftmatrix.kv.cache import mapped, states_of, with_states
-from driftmatrix.models.change import Change, Changed, UnrunnableError
+from driftmatrix.models.change import Change, Changed
 from driftmatrix.models.model import Model
 from driftmatrix.plan.names import Rounding
 from driftmatrix.reference.scoring import prefill, run_pass, score

@@ -5,8 +5,9 @@ from functools import partial
 
 from torch import Tensor
 
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain.case import Case
-from driftmatrix.models.change import Change, UnrunnableError
+from driftmatrix.models.change import Change
 from driftmatrix.models.lockstep import together
 from driftmatrix.models.model import Model
 

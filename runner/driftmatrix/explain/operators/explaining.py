@@ -5,6 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain import causes
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.clues import Clues, Effort
@@ -14,7 +15,7 @@ from driftmatrix.explain.operators.readings import Readings
 from driftmatrix.explain.places import place_of
 from driftmatrix.judge.bounds import IMPROVEMENT
 from driftmatrix.judge.errors import HUGE
-from driftmatrix.models.change import Change, UnrunnableError
+from driftmatrix.models.change import Change
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Convicted:
 
     def accepts(self, change: Change) -> bool:
         """The layers run once over all tokens, and their K and V are compared as computed."""
-        return change.computes and not (change.decoder_only or change.ids or change.pads or change.stored)
+        return change.computes and not (
+            change.sight or change.decoder_only or change.ids or change.pads or change.stored
+        )
 
     @cached_property
     def error(self) -> Tensor:

@@ -1,25 +1,26 @@
 """The prompt as raw text, as a chat, and as ids that do not survive being tokenized again. Does live see our ids?"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 
+from driftmatrix.chat import Chat
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.explain.case import Case, DoesNotApplyError
 from driftmatrix.explain.probes.answer import Answer, Table
+from driftmatrix.explain.renderings import edit, slips
 from driftmatrix.judge.judgement import Judgement
-from driftmatrix.judge.tokens import first_difference
 from driftmatrix.prompts.chats import as_chat, rendered
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.routes.abilities import HasFrontEnd
 from driftmatrix.routes.forms import forms_of, text_of
+from driftmatrix.routes.tool_calls import ANSWERED, ASKING, shows_tools
 from driftmatrix.secret import scrubbed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
 from driftmatrix.verdict import Verdict
 
 _STEPS = 16
-_SHOWN = 40  # tokens of an edit
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ def probe(case: Case) -> Answer:
     request = replace(request, in_workload=False)
     ways = forms_of(request, tokenizer, route.form == "ids")
     if tokenizer.has_template and case.cell.probes != "auto":  # a server may have another template on purpose
-        chat = as_chat(request, text_of(request, tokenizer), tokenizer, route.thinking)
-        ways = {"text": ways["text"], "chat": chat} | ways
+        ways = {"text": ways["text"], **dict(_conversations(case, request))} | ways
     found = [_tried(case, way, one) for way, one in ways.items()]
     table: Table = [["sent as", "live's ids"]]
     table += [[one.way, one.said] for one in found]
@@ -58,14 +58,14 @@ def _tried(case: Case, way: str, request: Request) -> _Seen:
         if way == "ids":
             ((_, trace),) = case.route.serve([request])
         else:
-            trace = case.needs(HasFrontEnd).through_front(request, "chat" if way == "chat" else "text")
+            trace = case.needs(HasFrontEnd).through_front(request, "text" if way == "text" else "chat")
     except RouteError as error:
         return _Seen(way, state("text", text=scrubbed(str(error))), None)
     if trace.prompt_ids is not None:
         if trace.prompt_ids == request.ids:
             return _Seen(way, state("front_end.by", evidence="ids"), True)
         known = next((name for name, ids in _slips(case, way, request) if ids == trace.prompt_ids), None)
-        return _Seen(way, _edit(case, request.ids, trace.prompt_ids, known, "ids"), False)
+        return _Seen(way, edit(case.reference.tokenizer, request.ids, trace.prompt_ids, known, "ids"), False)
     count = trace.served["prompt_tokens"] if trace.served else None
     # A server that is wrong on any prompt says nothing by the fit of its logprobs.
     fit = _judged(case, request, request.ids, trace) if case.judgement.verdict != "drift" else None
@@ -77,7 +77,15 @@ def _tried(case: Case, way: str, request: Request) -> _Seen:
             other = _judged(case, request, ids, trace)
             if (other.verdict != "drift" and bool(other.steps or count)) if other else count:
                 return _Seen(
-                    way, _edit(case, request.ids, ids, name, "logprobs" if other and other.steps else "count"), False
+                    way,
+                    edit(
+                        case.reference.tokenizer,
+                        request.ids,
+                        ids,
+                        name,
+                        "logprobs" if other and other.steps else "count",
+                    ),
+                    False,
                 )
     if count not in (None, len(request.ids)):
         return _Seen(way, state("miscount", seen=count, asked=len(request.ids)), False)
@@ -99,40 +107,18 @@ def _judged(case: Case, request: Request, ids: tuple[int, ...], trace: Trace) ->
 
 
 def _slips(case: Case, way: str, request: Request) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """What front ends are known to make of a prompt."""
-    tokenizer, ids, thinking = case.reference.tokenizer, request.ids, case.route.thinking
     if way == "ids":
-        yield "tokenized_again", tokenizer.stable(ids)
-    if (bos := tokenizer.bos_id) is not None:
-        yield "doubled_bos" if ids[0] == bos else "added_bos", (bos, *ids)
-        yield from [("missing_bos", ids[1:])] * (ids[0] == bos)
-    if request.messages:
-        for name, setting in (("thinking_on", True), ("thinking_off", False)):
-            yield from [(name, rendered(request.messages, tokenizer, setting))] * (setting != thinking)
-        yield "no_template", tuple(tokenizer.encode("\n".join(text for _, text in request.messages)))
-        if request.messages[0][0] != "system" and (bare := _without_system(case, request)):
-            yield "no_system", bare
+        yield "tokenized_again", case.reference.tokenizer.stable(request.ids)
+    yield from slips(request, case.reference.tokenizer, case.route.thinking)
 
 
-def _without_system(case: Case, request: Request) -> tuple[int, ...] | None:
-    """The chat without the system prompt that the model's template adds by itself, if it adds one."""
+def _conversations(case: Case, request: Request) -> Iterator[tuple[str, Request]]:
+    """A plain chat, one with its content in parts, and if the template has a place for tools, two with those."""
     tokenizer, thinking = case.reference.tokenizer, case.route.thinking
-    assert request.messages
-    try:
-        marked = tokenizer.decode(rendered((("system", "\x01"), *request.messages), tokenizer, thinking))
-    except InputError:
-        return None
-    head, _, rest = marked.partition("\x01")
-    opening = head.partition("system")[0]  # what starts any turn
-    start = rest.find(opening) if opening else -1
-    return tuple(tokenizer.encode(rest[start:])) if start >= 0 else None
-
-
-def _edit(case: Case, asked: tuple[int, ...], seen: tuple[int, ...], slip: str | None, evidence: str) -> Statement:
-    start = first_difference(asked, seen) or 0
-    blocks = SequenceMatcher(None, asked[start:], seen[start:], autojunk=False).get_matching_blocks()
-    same = next((block for block in blocks if block.size >= 4), blocks[-1])  # a few tokens may agree by chance
-    removed, added = asked[start:][: same.a], seen[start:][: same.b]
-    decode = case.reference.tokenizer.decode
-    shown = {"removed": decode(removed[:_SHOWN]), "added": decode(added[:_SHOWN])}
-    return state("front_end.edit", **shown, start=start, seen=len(seen), asked=len(asked), slip=slip, evidence=evidence)
+    plain = as_chat(request, text_of(request, tokenizer), tokenizer, thinking)
+    yield "chat", plain
+    parts = Chat.of([{"role": "user", "content": [{"type": "text", "text": "Name a river."}]}])
+    chats = {"parts": parts, **({"tools": ASKING, "tool_result": ANSWERED} if shows_tools(tokenizer) else {})}
+    for way, chat in chats.items():
+        with suppress(InputError):  # a template may have no turn for a tool's result
+            yield way, replace(request, ids=rendered(chat, tokenizer, thinking), chat=chat, pictures=())

@@ -115,27 +115,34 @@ class _Host:
     def load(self, arguments: dict[str, Any]) -> dict[str, Any]:
         self._engine = self._class(**arguments)
         methods = [name for name in ("generate", "prefill", "resume") if callable(getattr(self._engine, name, None))]
-        observable = "generate" in methods and (self._can_be_asked() or _recorder.models_in(self._engine))
-        return {"methods": methods + ["observe"] * bool(observable), "python": sys.version.split()[0]}
+        observable = "generate" in methods and (self._names("activations") or _recorder.models_in(self._engine))
+        methods += ["observe"] * bool(observable) + ["images"] * ("generate" in methods and self._names("images"))
+        return {"methods": methods, "python": sys.version.split()[0]}
 
     def call(self, method: str, *arguments: Any) -> Any:
-        if method == "observe":
-            return self._observe(*arguments)
-        unasked = {"activations": False} if method == "generate" and self._can_be_asked() else {}
-        return getattr(self._engine, method)(*arguments, **unasked)
+        """`generate` and `observe` get each prompt's pictures last."""
+        if method not in ("generate", "observe"):
+            return getattr(self._engine, method)(*arguments)
+        prompts, steps, images = arguments
+        more = {"images": images} if self._names("images") else {}
+        if self._names("activations"):
+            return self._engine.generate(prompts, steps, activations=method == "observe", **more)
+        return (
+            self._observe(prompts, steps, more)
+            if method == "observe"
+            else self._engine.generate(prompts, steps, **more)
+        )
 
-    def _can_be_asked(self) -> bool:
+    def _names(self, argument: str) -> bool:
         try:
-            return "activations" in inspect.signature(self._engine.generate).parameters
+            return argument in inspect.signature(self._engine.generate).parameters
         except ValueError:  # a compiled function may have no signature
             return False
 
-    def _observe(self, prompts: list[list[int]], steps: int) -> Any:
-        """`generate` on one prompt, with the engine's own activations or else those of its modules."""
-        if self._can_be_asked():
-            return self._engine.generate(prompts, steps, activations=True)
+    def _observe(self, prompts: list[list[int]], steps: int, more: dict[str, Any]) -> Any:
+        """`generate` on one prompt, with the activations of the engine's modules."""
         with _recorder.recording(_recorder.models_in(self._engine)) as activations:
-            (answer,) = self._engine.generate(prompts, steps)
+            (answer,) = self._engine.generate(prompts, steps, **more)
         outputs = [int(token) for token in answer["output_ids"]]
         return [{**answer, "activations": activations(prompts[0], outputs)}]
 

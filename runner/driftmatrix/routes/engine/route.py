@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from driftmatrix.errors import InputError, RouteError, suggest
 from driftmatrix.judge.tokens import first_end
 from driftmatrix.paths import local
@@ -16,6 +18,7 @@ from driftmatrix.plan.cell import CELL_KEYS, digest
 from driftmatrix.plan.names import Precision
 from driftmatrix.plan.plugins import engine_source, plugins
 from driftmatrix.plan.route_options import OPTION_PREFIX
+from driftmatrix.prompts.sources import load_prompts
 from driftmatrix.records.types import Provenance
 from driftmatrix.routes.abilities import Observes, Prefills, Resumes
 from driftmatrix.routes.answer import wrong
@@ -37,6 +40,8 @@ class EngineRoute(Route):
     def offers(self, ability: type[Ability]) -> Ability | None:
         """An engine has an ability only if its own class has the method for it."""
         if ability is Resumes and self.session.weights.shape.states:  # a state cannot be given without its last token
+            return None
+        if ability in (Prefills, Resumes) and any(one.pictures for one in load_prompts(self.cell.prompts)):
             return None
         return super().offers(ability) if ability in _METHODS and _METHODS[ability] in self._methods else None
 
@@ -66,6 +71,9 @@ class EngineRoute(Route):
         if "generate" not in self._methods:
             raise RouteError(f"engine={self.cell.engine.name} has no method generate(prompts, steps). Add one.")
         provenance["devices"]["engine"] = f"Python {self._process().loaded['python']}"
+
+    def why_no_pictures(self) -> str | None:
+        return None
 
     def notes(self) -> list[Statement]:
         is_withheld = bool(self.cell.adapter) and "adapter" not in self._signature["named"]
@@ -104,7 +112,10 @@ class EngineRoute(Route):
 
     def _traces(self, group: Sequence[Request], method: str, *more: Any) -> Exchanges:
         steps, started = max(request.output for request in group), time.perf_counter()
-        answers = self._call(method, group, *more, steps)
+        images = [[np.asarray(picture.rgb()) for picture in request.pictures] for request in group]
+        if any(images) and "images" not in self._methods:
+            raise RouteError("The prompt has a picture, and the engine's generate has no argument `images`. Add it.")
+        answers = self._call(method, group, *more, steps, *[images] * (method != "resume"))
         seconds = time.perf_counter() - started
         for request, answer in zip(group, answers, strict=True):
             with _reading(method, request):

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 
 from driftmatrix.routes.http.adapters import Adapters, ServedAdapter
-from driftmatrix.routes.http.client import Budget, Endpoint
+from driftmatrix.routes.http.client import Body, Budget, Endpoint
 from driftmatrix.routes.http.fields import dig, id_list, optional, pick, required
-from driftmatrix.routes.http.llamacpp_decode import CacheLost, SlotDecode
+from driftmatrix.routes.http.llamacpp_decode import GREEDY, CacheLost, SlotDecode
 from driftmatrix.routes.http.reply import Ask, Form, Reply
 from driftmatrix.routes.http.server import Server
 
@@ -34,11 +34,15 @@ class LlamaCpp(Server):
         """llama.cpp renders and tokenizes on request, so the prompt's ids are known without decoding anything."""
         text = ask.text
         if form == "chat":
-            chat = {"messages": ask.chat, "chat_template_kwargs": {"enable_thinking": ask.thinking}}
+            chat = ask.chat_fields | ask.template_options
             text = required(self.client.post("/apply-template", lambda: chat, budget), "prompt", str)
         body = {"content": text, "add_special": True, "parse_special": True}  # as its completions and chats do
         ids = id_list(self.client.post("/tokenize", lambda: body, budget), "tokens") or ()
         return Reply(None, "", None, 0, len(ids), ids)
+
+    def picture_fields(self, ask: Ask) -> Body:
+        sampling = {"samplers": ["temperature", "top_k", "top_p"], **ask.sampling(no_top_k=0)} if ask.sampler else {}
+        return {**GREEDY, **sampling, **self.own_logprobs, "cache_prompt": True}
 
     def _adapters(self, budget: Budget) -> Adapters:
         """A request that lists adapters gets only those. One that was loaded with a scale keeps it."""

@@ -2,6 +2,7 @@
 
 import re
 
+from driftmatrix.chat import functions_in, parsed, text_of
 from driftmatrix.routes.http.breakdown import REPEATS
 from driftmatrix.routes.http.client import Body, Budget, Unusable
 from driftmatrix.routes.http.fields import dig, optional, pick, required
@@ -26,6 +27,10 @@ class Ollama(Server):
             raise Unusable(REPEATS)  # some versions only leave the reply unfinished
         return checked(ask, _read(answer, ask), ended=dig(answer, "done_reason") == "stop")
 
+    def with_pictures(self, ask: Ask, budget: Budget) -> Reply:
+        answer = self._answer(ask, "chat", budget)
+        return checked(ask, _read(answer, ask), ended=dig(answer, "done_reason") == "stop")
+
     def _through_front(self, ask: Ask, form: Form, budget: Budget) -> Reply:
         return _read(self._answer(ask, form, budget), ask)
 
@@ -34,11 +39,7 @@ class Ollama(Server):
         options = {"min_p": 0, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "stop": []}
         body: Body = {
             "model": self.model_name(budget),
-            **(
-                {"messages": ask.chat, "think": ask.thinking}
-                if form == "chat"
-                else {"prompt": ask.prompt_text, "raw": True}
-            ),
+            **(_chat(ask) if form == "chat" else {"prompt": ask.prompt_text, "raw": True}),
             "options": {**options, **ask.sampling(no_top_k=0), "num_predict": ask.count},
             "logprobs": self.endpoint.logprobs > 0,
             "top_logprobs": min(self.endpoint.logprobs, _MOST_LOGPROBS),
@@ -63,3 +64,15 @@ def _read(answer: object, ask: Ask) -> Reply:
         None, text, None, returned or 0, prompt, cached_tokens=optional(answer, "prompt_eval_cached_count", int)
     )
     return with_ids(reply, optional(answer, "logprobs", list) or [], ask, dig(answer, "done_reason") == "stop")
+
+
+def _chat(ask: Ask) -> Body:
+    """Ollama's own form has a message's pictures beside its text, and a call's arguments as an object."""
+    messages = (fields := ask.chat_fields)["messages"]
+    for message in messages:
+        parts = message["content"] if isinstance(message["content"], list) else []
+        images = [part["image_url"]["url"].partition(",")[2] for part in parts if "image_url" in part]
+        message |= {"content": text_of(message), **({"images": images} if images else {})}
+        for function in functions_in(message):
+            function["arguments"] = parsed(function["arguments"])
+    return {"messages": messages, "think": ask.thinking, **({"tools": fields["tools"]} if "tools" in fields else {})}

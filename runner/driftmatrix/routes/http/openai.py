@@ -54,7 +54,7 @@ class OpenAI(Server):
         for style in (STYLES[0], *STYLES):
             if style == STYLES[0] and refusals and not isinstance(refusals[0], Dropped):
                 continue  # only a dropped connection may be chance, and earns a second try
-            if (style.form == "text" and not ask.text) or (style.form == "chat" and not ask.messages):
+            if (style.form == "text" and not ask.text) or (style.form == "chat" and not ask.chat):
                 continue
             try:
                 self._answer(ask, style, self.client.budget())

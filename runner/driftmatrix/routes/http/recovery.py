@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from driftmatrix.routes.answer import Listed
 from driftmatrix.routes.http.fields import dig, id_list, logprobs_by_id, optional, spelt_id, with_chosen
 from driftmatrix.routes.http.reply import Ask, Reply, Speller
 
@@ -45,6 +46,19 @@ def with_ids(reply: Reply, entries: Sequence[object], ask: Ask, ended: bool) -> 
         if len(tokens) == reply.returned
         else replace(reply, ambiguous=True)
     )
+
+
+def with_logprobs(tokens: Sequence[int], entries: Sequence[object], ask: Ask) -> tuple[Listed, ...]:
+    """The logprobs in `entries`, which belong to these tokens."""
+    tops = (logprobs_by_id(_candidates(entry, ask.speller) if ask.speller else []) for entry in entries)
+    steps = zip(tops, tokens, entries, strict=True)
+    return tuple(with_chosen(top, token, dig(entry, "logprob")) for top, token, entry in steps)
+
+
+def spelt(entries: Sequence[object]) -> str:
+    """The text of the listed tokens."""
+    pieces = (id_list(one, "bytes") or (optional(one, "token", str) or "").encode(errors="replace") for one in entries)
+    return bytes(byte & 0xFF for piece in pieces for byte in piece).decode(errors="replace")
 
 
 def _id(entry: object, id_of: Callable[[bytes], int | None], by_text: bool) -> int | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from driftmatrix.chat import Chat
 from driftmatrix.errors import RouteError
 from driftmatrix.routes.answer import Listed
 from driftmatrix.sampler import Sampler
@@ -32,7 +33,7 @@ class Ask:
     sampler: Sampler | None = None
     text: str | None = None
     """The prompt for a server that takes text. None if no text is tokenized to `ids`."""
-    messages: tuple[tuple[str, str], ...] | None = None
+    chat: Chat | None = None
     speller: Speller | None = None
     thinking: bool = False
     adapter_fields: Mapping[str, object] = field(default_factory=dict)
@@ -47,10 +48,15 @@ class Ask:
         return self.text
 
     @property
-    def chat(self) -> list[dict[str, str]]:
-        if self.messages is None:
+    def chat_fields(self) -> dict[str, Any]:
+        """Its messages, with any tools and options of the template."""
+        if self.chat is None:
             raise RouteError("The server takes only chat messages, and this prompt is none. Use prompts=chat.")
-        return [{"role": role, "content": text} for role, text in self.messages]
+        return self.chat.body()
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        return {"chat_template_kwargs": {"enable_thinking": self.thinking, **(self.chat.options if self.chat else {})}}
 
     def sampling(self, no_top_k: int) -> dict[str, float]:
         """The three settings that every dialect spells alike. `no_top_k` is its value for no limit."""
@@ -80,6 +86,8 @@ class Reply:
     """The server listed its tokens, but not so that their ids are certain."""
     assumed: int | None = None
     """The first step whose id is the likely one and not the only one. No drift may rest on it, or on later steps."""
+    calls: tuple[tuple[str, Any], ...] | None = None
+    """For a chat, each tool call's name and arguments as the server parsed them."""
     aborted: Statement | None = None
     """Why the server gave up on the whole request. The reply is then that to the longest one which it finished."""
 

@@ -6,8 +6,10 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from driftmatrix.errors import RouteError
+from driftmatrix.chat import Chat
+from driftmatrix.errors import InputError, RouteError
 from driftmatrix.judge.judgement import prompt_change
+from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.plan.names import Precision
 from driftmatrix.prompts.chats import as_chat
 from driftmatrix.records.types import Provenance, Record
@@ -19,6 +21,7 @@ from driftmatrix.routes.http.recall import same_answer
 from driftmatrix.routes.http.reply import Form
 from driftmatrix.routes.http.standard import Style
 from driftmatrix.routes.route import Route
+from driftmatrix.routes.tool_calls import check_calls
 from driftmatrix.secret import scrubbed, unsealed
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import KNOWN_BY, Exchange, Exchanges, Request, Trace
@@ -68,11 +71,18 @@ class ServerRoute(Route):
 
     def sendable(self, request: Request) -> Request:
         tokenizer = self.session.tokenizer
+        if request.pictures:  # which go in a chat, and that cannot go on past an end token
+            if not request.chat:
+                raise InputError(f"{request.name}: a server takes pictures only in messages, and not beside ids.")
+            return replace(as_chat(request, "", tokenizer, self.thinking), stop=tokenizer.eos_ids, in_workload=True)
         if self.form == "chat":
             return as_chat(
                 request, tokenizer.undisputed(tokenizer.decode(request.ids, special=False)), tokenizer, self.thinking
             )
         return replace(request, ids=tokenizer.stable(request.ids)) if self.form == "text" else request
+
+    def why_no_pictures(self) -> str | None:
+        return None if self.cell.server.name in DIALECTS else "a plug-in's dialect takes none. Use server=openai."
 
     def requests(self) -> list[Request]:
         return list(map(self.sendable, super().requests()))
@@ -94,7 +104,12 @@ class ServerRoute(Route):
         then = min(record["requests"], key=lambda request: VERDICTS.index(request["verdict"]))
         count = min(KNOWN_BY, len(then["live"]["ids"])) or self.cell.output  # text cannot be cut
         front = [probe["verdict"] for probe in record["probes"] if probe["probe"] == "front_end"]
-        if self.second() or then["sampler"] or (front and (self.cell.probes != "auto" or front == ["drift"])):
+        if (
+            self.second()
+            or then["sampler"]
+            or then.get("pictures")
+            or (front and (self.cell.probes != "auto" or front == ["drift"]))
+        ):
             return False
         if self.session.once(self.cell.server, self._describe_if_up) != record["provenance"]["server"]:
             return False
@@ -130,8 +145,8 @@ class ServerRoute(Route):
             if given.url not in self._styles:
                 self._adapters[given.url] = server.adapters()
                 ids = tuple(tokenizer.encode(_GREETING)) if tokenizer.size else (3, 4)
-                chat = (("user", _GREETING),) if tokenizer.has_template else None
-                self._styles[given.url] = server.find_style(self._ask(Request("greeting", ids, 1, messages=chat)))
+                chat = Chat.of_turns(("user", _GREETING)) if tokenizer.has_template else None
+                self._styles[given.url] = server.find_style(self._ask(Request("greeting", ids, 1, chat=chat)))
             server.style = self._styles[given.url]
             yield server
 
@@ -180,15 +195,25 @@ class ServerRoute(Route):
             pool.shutdown(cancel_futures=True)  # a server that hangs costs one time limit, not one for each request
         ran = [(request, future) for request, future in zip(requests, futures, strict=True) if not future.cancelled()]
         for request, future in sorted(ran, key=lambda pair: pair[1].exception() is not None):
-            yield request, as_trace(future.result(), cold)  # what came back whole is judged before a failure is raised
+            # What came back whole is judged before a failure is raised.
+            trace = as_trace(reply := future.result(), cold and not request.pictures)
+            yield request, with_calls_checked(trace, reply, request.chat, self.session.tokenizer)
 
     def _ask(self, request: Request) -> Ask:
         cell, tokenizer = self.cell, self.session.tokenizer
         ends, vocab = tokenizer.eos_ids, self.session.weights.shape.vocab
-        ask = Ask(request.ids, request.output, ends, cell.eos == "stop", vocab, self.use_cache, request.sampler)
+        ask = Ask(
+            request.ids,
+            request.output,
+            ends,
+            cell.eos == "stop" or bool(request.pictures),
+            vocab,
+            self.use_cache,
+            request.sampler,
+        )
         ask = replace(ask, adapter_fields=meant.fields) if (meant := self._meant) else ask
         text = tokenizer.text_of(request.ids)
-        return replace(ask, text=text, messages=request.messages, speller=tokenizer.spelling, thinking=cell.thinking)
+        return replace(ask, text=text, chat=request.chat, speller=tokenizer.spelling, thinking=cell.thinking)
 
 
 def as_trace(reply: Reply, cold: bool = False) -> Trace:
@@ -207,3 +232,13 @@ def as_trace(reply: Reply, cold: bool = False) -> Trace:
         returned=reply.returned,
         seconds=reply.seconds,
     )
+
+
+def with_calls_checked(trace: Trace, reply: Reply, chat: Chat | None, tokenizer: Tokenizer) -> Trace:
+    """The check needs both the tokens and the calls. An output that was cut short may end inside a call."""
+    if not (chat and chat.tools and reply.tokens and reply.calls is not None):
+        return trace
+    if not reply.calls and reply.tokens[-1] not in tokenizer.eos_ids:
+        return trace
+    misparsed, malformed = check_calls(tokenizer.decode(reply.tokens), reply.calls, chat, tokenizer)
+    return replace(trace, misparsed=misparsed, lessened=trace.lessened or malformed)

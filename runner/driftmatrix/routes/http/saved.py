@@ -1,15 +1,25 @@
 """A request and its reply as someone saved them, in any of the dialects. The reply's shape says which."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from driftmatrix.chat import Chat
 from driftmatrix.errors import RouteError
+from driftmatrix.models.tokenizer import Tokenizer
+from driftmatrix.picture import read_pictures
+from driftmatrix.prompts.prompt import Prompt, with_chat
 from driftmatrix.routes.answer import token_ids
 from driftmatrix.routes.http import openai, sglang
 from driftmatrix.routes.http.fields import dig, id_list, optional
 from driftmatrix.routes.http.llamacpp_decode import align
 from driftmatrix.routes.http.reply import Ask, Reply, checked
+from driftmatrix.routes.http.standard import read_text_reply
+from driftmatrix.routes.http.streamed import joined
+from driftmatrix.sampler import Sampler
 
 _NEUTRAL = {
     **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty", "dry_multiplier", "xtc_probability"), 0),
@@ -18,6 +28,16 @@ _NEUTRAL = {
     **dict.fromkeys(("logit_bias", "grammar", "json_schema", "regex", "guided_json", "structured_outputs"), 0),
 }
 """Settings that change which token is chosen, at the values where they do not. Empty counts as 0."""
+_RENDERING = {
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "chat_template": "",
+    "mm_processor_kwargs": {},
+}
+"""Fields that would change a chat's prompt, at the values where they do not."""
+_OPTIONS = ("reasoning_effort", "documents")
+"""Fields of a request that servers pass on to the template."""
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}")
 _WHEN_SAMPLING = ("min_p", "typical_p", "xtc_probability")
 
 
@@ -29,14 +49,16 @@ class Saved:
     """The sampling settings that the request or the reply states."""
     unmodelled: str | None
     """A setting with which the choices cannot be tested."""
+    chat: Chat | None = None
 
 
-def read_saved(request: Any, answer: Any, encode: Callable[[str], list[int]], vocab: int) -> Saved:
-    if not isinstance(request, dict) or not isinstance(answer, dict):
+def read_saved(request: Any, answer: Any, tokenizer: Tokenizer, vocab: int, folder: Path) -> Saved:
+    """A picture's path starts from `folder`."""
+    if not isinstance(request, dict) or not isinstance(answer := joined(answer), dict):
         raise RouteError("the request and the reply must each be a JSON object, as they were sent.")
     if "messages" in request:
-        raise RouteError("it is a chat request, whose prompt the server rendered. Save completions of token ids.")
-    prompt, is_text = _prompt(request, answer, encode, vocab)
+        return _read_chat(request, answer, tokenizer, vocab, folder)
+    prompt, is_text = _prompt(request, answer, tokenizer.encode, vocab)
     settings = {**request, **(dig(request, "sampling_params") or {})}  # type: ignore[dict-item]
     ask = Ask(prompt, 0, frozenset(), False, vocab)
     if "choices" in answer:
@@ -57,6 +79,44 @@ def read_saved(request: Any, answer: Any, encode: Callable[[str], list[int]], vo
     if reply.returned:
         reply = checked(replace(ask, count=reply.returned), reply, ended=False)
     return Saved(prompt, reply, settings, _unmodelled(settings, "tokens_predicted" in answer))
+
+
+def _read_chat(request: dict[str, Any], answer: Any, tokenizer: Tokenizer, vocab: int, folder: Path) -> Saved:
+    """The prompt is what the model's template gives. The reply's own ids or count then show whether live ran that."""
+    if unread := [key for key, usual in _RENDERING.items() if request.get(key) not in (None, usual)]:
+        raise RouteError(f"the request sets {unread[0]}, which changes the prompt and is not read.")
+    turns = request["messages"]
+    if isinstance(turns, list) and turns and dig(turns[-1], "role") == "assistant":
+        raise RouteError("its last message is the assistant's, which servers treat differently. Leave the request out.")
+    chat = with_chat(Prompt(""), turns, None, request, partial(read_pictures, folder=folder)).chat
+    assert chat
+    chat = Chat.of(
+        chat.messages,
+        chat.tools,
+        {key: request[key] for key in _OPTIONS if request.get(key)} | chat.options,
+        chat.pictures,
+    )
+    prompt, most = (
+        tuple(tokenizer.encode_chat(chat, None)),
+        request.get("max_completion_tokens") or request.get("max_tokens"),
+    )
+    ask = Ask(prompt, most or 2**31, tokenizer.eos_ids, False, vocab, speller=tokenizer.spelling)
+    reply = read_text_reply(answer, replace(ask, sampler=Sampler(1) if request.get("temperature") != 0 else None))
+    if reply.returned >= 2**31:
+        raise RouteError("the reply has neither ids nor usage, so its length is unknown.")
+    reply = checked(replace(ask, count=reply.returned), reply, ended=False) if reply.returned else reply
+    if (
+        reply.prompt_ids
+        and tokenizer.is_dated
+        and len({_DATE.sub("", tokenizer.decode(ids)) for ids in (prompt, reply.prompt_ids)}) == 1
+    ):
+        prompt = reply.prompt_ids
+    is_free = request.get("tool_choice") in (None, "auto")
+    forced = None if is_free else "tool_choice"
+    forced = forced or ("response_format" if dig(request, "response_format.type") not in (None, "text") else None)
+    return Saved(
+        prompt, reply if is_free else replace(reply, calls=None), request, forced or _unmodelled(request, False), chat
+    )
 
 
 def _prompt(request: Any, answer: Any, encode: Callable[[str], list[int]], vocab: int) -> tuple[tuple[int, ...], bool]:

@@ -12,7 +12,7 @@ from driftmatrix.routes.http.breakdown import up_to_a_breakdown
 from driftmatrix.routes.http.client import Body, Budget, Client, Dropped, Endpoint, TimedOut, Unusable
 from driftmatrix.routes.http.fields import base_name, dig, optional, required
 from driftmatrix.routes.http.key import redact
-from driftmatrix.routes.http.reply import Ask, Form, Reply
+from driftmatrix.routes.http.reply import Ask, Form, Reply, checked
 from driftmatrix.routes.http.standard import Style, read_text_reply
 
 T = TypeVar("T")
@@ -58,13 +58,30 @@ class Server(ABC):
         def sent(style: Style) -> Reply:
             body = {**style.body(ask, self.model_name(budget), self.endpoint.logprobs), **self.front_fields()}
             if form == "chat" and self.sets_thinking:
-                body["chat_template_kwargs"] = {"enable_thinking": ask.thinking}
+                body |= ask.template_options
             return read_text_reply(self.client.post(style.path, lambda: body, budget), ask)
 
         try:
             return sent(Style(form, "flag" if form == "chat" or self.style.logprobs == "flag" else "count"))
         except Unusable:
             return sent(Style(form, "none"))
+
+    def picture_fields(self, ask: Ask) -> Body:
+        """What a dialect adds to a standard chat that has pictures. Its caches stay on, as they are under test."""
+        return {}
+
+    @property
+    def own_logprobs(self) -> Body:
+        """For a dialect whose chats list more logprobs than the standard's few."""
+        return {"logprobs": True, "top_logprobs": self.endpoint.logprobs} if self.endpoint.logprobs else {}
+
+    def with_pictures(self, ask: Ask, budget: Budget) -> Reply:
+        """No server takes pictures beside ids, so they go in a chat."""
+        style = Style("chat", "none" if self.style.logprobs == "none" else "flag")
+        body = {**style.body(ask, self.model_name(budget), self.endpoint.logprobs), **self.picture_fields(ask)}
+        body |= {**(ask.template_options if self.sets_thinking else {}), **ask.adapter_fields}
+        answer = self.client.post(style.path, lambda: body, budget)
+        return checked(ask, read_text_reply(answer, ask), ended=dig(answer, "choices.0.finish_reason") != "length")
 
     def find_style(self, ask: Ask) -> Style:
         return self._without_key(lambda: self._find_style(ask))
@@ -124,7 +141,8 @@ class Server(ABC):
 
     def complete(self, ask: Ask) -> Reply:
         started, budget = time.perf_counter(), self.client.budget()
-        reply = self._without_key(lambda: up_to_a_breakdown(lambda one: self.generate(one, budget), ask))
+        generate = self.with_pictures if ask.chat and ask.chat.pictures else self.generate
+        reply = self._without_key(lambda: up_to_a_breakdown(lambda one: generate(one, budget), ask))
         seconds = time.perf_counter() - started
         return replace(reply, text=self._redact(reply.text), retries=budget.retries, seconds=seconds)
 

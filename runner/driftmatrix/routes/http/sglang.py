@@ -23,6 +23,9 @@ class SGLang(Server):
     def front_fields(self) -> Body:
         return {"return_token_ids": True, "repetition_penalty": 1, "cache_salt": secrets.token_hex(16)}
 
+    def picture_fields(self, ask: Ask) -> Body:
+        return {"return_token_ids": True, "repetition_penalty": 1, **self.own_logprobs}
+
     def facts(self, budget: Budget) -> dict[str, str]:
         return pick(
             self.info("/server_info", budget) or self.info("/get_server_info", budget),

@@ -1,12 +1,12 @@
 """Requests and replies in OpenAI's standard forms, which every dialect also has for text and for chats."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from driftmatrix.errors import RouteError
 from driftmatrix.routes.http.client import Body
 from driftmatrix.routes.http.fields import dig, id_list, optional, required
-from driftmatrix.routes.http.recovery import with_ids
+from driftmatrix.routes.http.recovery import spelt, with_ids, with_logprobs
 from driftmatrix.routes.http.reply import Ask, Form, Reply, inconsistent
 
 MOST_STANDARD_LOGPROBS = 5
@@ -36,7 +36,7 @@ class Style:
             body |= {"temperature": sampler.temperature, "top_p": min(sampler.top_p, _ALL)}
             body |= {"top_k": sampler.top_k} if sampler.top_k else {}
         if self.form == "chat":
-            body["messages"] = ask.chat
+            body |= ask.chat_fields
         else:
             body["prompt"] = ask.ids if self.form == "ids" else ask.prompt_text
         if self.form == "ids":  # some servers that take no ids refuse these too, even at their defaults
@@ -90,4 +90,18 @@ def read_text_reply(answer: object, ask: Ask) -> Reply:
     entries = optional(choice, "logprobs.content", list) or [
         {"token": token, "logprob": value} for token, value in pairs
     ]
-    return with_ids(reply, entries, ask, ended)
+    if dig(choice, "message") is None:
+        return with_ids(reply, entries, ask, ended)
+    calls = optional(choice, "message.tool_calls", list) or []
+    reply = replace(
+        reply, calls=tuple((str(dig(one, "function.name")), dig(one, "function.arguments")) for one in calls)
+    )
+    is_parsed = calls or dig(choice, "message.reasoning_content") or dig(choice, "message.reasoning")
+    if (tokens := id_list(choice, "token_ids")) and len(tokens) == reply.returned:
+        top = with_logprobs(tokens, entries, ask) if len(entries) == len(tokens) else None
+        return replace(reply, tokens=tokens, top=top, text="" if is_parsed else reply.text)
+    if not is_parsed:
+        return with_ids(reply, entries, ask, ended)
+    # A parser has taken the text apart, so only the listed tokens still spell all of it.
+    found = with_ids(replace(reply, text=spelt(entries)), entries, ask, ended or bool(calls))
+    return replace(found, text="" if found.tokens else reply.text)

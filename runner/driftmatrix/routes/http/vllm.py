@@ -19,5 +19,8 @@ class Vllm(OpenAI):
     def front_fields(self) -> Body:
         return {"return_token_ids": True, "repetition_penalty": 1, "cache_salt": secrets.token_hex(16)}
 
+    def picture_fields(self, ask: Ask) -> Body:
+        return {**self.id_fields(ask), **self.own_logprobs}
+
     def facts(self, budget: Budget) -> dict[str, str]:
         return super().facts(budget) | pick(self.info("/version", budget), version="version")

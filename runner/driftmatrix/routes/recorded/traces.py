@@ -24,7 +24,7 @@ from driftmatrix.routes.route import Route
 from driftmatrix.session import Session
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Exchanges, Request, Trace
-from driftmatrix.trace.file import FORMAT, Activations, answer_in
+from driftmatrix.trace.file import FORMAT, Activations, answer_in, pictures_in
 from driftmatrix.verdict import Basis
 
 
@@ -110,8 +110,8 @@ class TraceFileRoute(RecordedRoute):
                 stated[key] = float(file.metadata[key])
         try:
             trace = self.reader.trace(answer, len(prompt))
-            request = self.request(self.path.name, prompt, len(trace.tokens or ()), stated)
+            request = self.request(self.path.name, prompt, len(trace.tokens or ()), stated, pictures=pictures_in(file))
         except RouteError as error:
             raise InputError(f"{self.path}: {error}") from None
         unscored = file.metadata.get("null_logprob", "")
-        yield request, replace(trace, unscored=int(unscored)) if unscored.isdecimal() else trace
+        yield self.placed(request, replace(trace, unscored=int(unscored)) if unscored.isdecimal() else trace)

@@ -32,7 +32,7 @@ def picture(tiny, folder):
 
 CASES = {
     "is of the kind IA3": adapter,
-    "holds a part of type image": picture,
+    "the picture number 1 is broken": picture,
     "needs its own modelling code": lambda tiny, folder: with_config(
         tiny, folder, model_type="acme", auto_map={"AutoConfig": "configuration_acme.Config"}
     ),

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from driftmatrix.chat import Chat
 from driftmatrix.routes.http import Ask, Endpoint, connect
 
 OUT = Path(__file__).parents[1] / "tests/routes/http/makers/vllm_replies.json"
@@ -18,7 +19,7 @@ IDS = (256, *range(60, 99))
 
 
 def record(url):
-    calls, ask = [], Ask(IDS, 16, frozenset({257}), False, 260, text=TEXT, messages=(("user", TEXT),))
+    calls, ask = [], Ask(IDS, 16, frozenset({257}), False, 260, text=TEXT, chat=Chat.of_turns(("user", TEXT)))
     with closing(connect("vllm", Endpoint(url, logprobs=5))) as server:
         post = server.client.post
 

@@ -26,8 +26,6 @@ def test_the_picture_stands_beside_the_two_answers(tmp_path, show, engines_inlin
     assert picture.evaluate("one => one.naturalWidth") == 320
     box = picture.bounding_box()
     assert box["x"] + box["width"] <= outputs["x"] and abs(box["y"] - outputs["y"]) < 20
-    page.locator(".beside").scroll_into_view_if_needed()
-    page.screenshot(path="/tmp/w/page.png")
 
 
 def test_the_two_renderings_stand_side_by_side_with_their_difference_marked(tmp_path, show):

@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
+from driftmatrix.chat import Chat
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.models.tokenizer import Tokenizer
 from driftmatrix.prompts.chats import as_chat
@@ -28,11 +29,11 @@ def test_a_chats_ids_give_its_messages_back(tokenizers, messages):
     """SmolLM2's template adds a system prompt of its own, which must not become one of the messages."""
     ours, stock = tokenizers
     chat = as_chat(Request("logged", ids_of(stock, messages), 1), "unused", ours, None)
-    assert (chat.messages, chat.ids) == (messages, ids_of(stock, messages))
+    assert (chat.chat, chat.ids) == (Chat.of_turns(*messages), ids_of(stock, messages))
 
 
 @pytest.mark.parametrize("kept", [slice(-1), slice(1, None), slice(5, 12)])
 def test_other_ids_become_what_the_user_says(tokenizers, kept):
     ours, stock = tokenizers
     chat = as_chat(Request("cut", ids_of(stock, [ASK])[kept], 1), "Its text", ours, None)
-    assert (chat.messages, chat.ids) == ((("user", "Its text"),), ids_of(stock, [("user", "Its text")]))
+    assert (chat.chat, chat.ids) == (Chat.of_turns(("user", "Its text")), ids_of(stock, [("user", "Its text")]))

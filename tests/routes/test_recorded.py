@@ -147,7 +147,7 @@ GOOD = '{"prompt_ids": [1, 2], "output_ids": [3]}\n'
         ('{"prompt_ids": [1], "output_ids": [3], "logprobs": [0.7]}', "at or below 0"),
         ('{"prompt_ids": [1], "output_ids": [3], "temperature": "hot"}', "temperature must be a number"),
         (json.dumps({"prompt_ids": [1] * 512, "output_ids": [3, 4]}), "has 512 positions"),
-        ('{"request": {"messages": []}, "reply": {}}', "a chat request"),
+        ('{"request": {"messages": []}, "reply": {}}', "line 1"),
     ],
 )
 def test_a_bad_log_is_refused_with_its_line_before_anything_runs(tiny, tmp_path, text, message):

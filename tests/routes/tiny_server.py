@@ -18,12 +18,20 @@ def engine_of(model, theta=None, temperature=1.0, dtype=torch.bfloat16):
     return lambda ids: (plain_pass(module, ids)[0][-1].float() / temperature).tolist()
 
 
+def as_text(message):
+    """Real servers join a message's parts for a template that reads text."""
+    content = message.get("content") or ""
+    return {**message, "content": content if isinstance(content, str) else "\n".join(one["text"] for one in content)}
+
+
 def tiny_server(folder, dialect, theta=None, temperature=1.0, dtype=torch.bfloat16, **switches):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     own = {
         "piece": lambda token: BYTES.get(token, b""),
         "encode": tokenizer.encode,
-        "render": lambda chat: tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False),
+        "render": lambda chat: tokenizer.apply_chat_template(
+            list(map(as_text, chat)), add_generation_prompt=True, return_dict=False
+        ),
         "eos_ids": (EOS,),
     }
     return fake_server(dialect, engine_of(folder, theta, temperature, dtype), **own | switches)

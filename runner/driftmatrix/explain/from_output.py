@@ -88,7 +88,8 @@ class _Search:
 
     def in_pictures(self) -> Searched | None:
         """Each hypothesis costs a pass of the vision tower, so they are tried only on an error that stands out."""
-        case, found = self.evidence.case, []
+        case = self.evidence.case
+        found: list[Fit] = []
         is_over = case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios)
         is_over |= case.yardstick.rounding == "pixels"
         if not (case.request.pictures and (is_over or _ratio(case) > _STANDS_OUT or _may_be_finer(case))):

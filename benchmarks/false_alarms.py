@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from driftmatrix.check.cell import check_cell
+from driftmatrix.checking.cell import check_cell
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.judge.bounds import RatioName
 from driftmatrix.models.support import check_supported

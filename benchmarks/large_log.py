@@ -17,8 +17,8 @@ from statistics import median
 from unittest.mock import patch
 
 from benchmarks.false_alarms import SMALL
-from driftmatrix.check import worst
-from driftmatrix.check.cell import check_cell
+from driftmatrix.checking import worst
+from driftmatrix.checking.cell import check_cell
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.plan.cell import Cell
 from driftmatrix.prompts.sources import load_prompts

@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.false_alarms import PYTHIA, SMALL
-from driftmatrix.check.cell import check_cell
+from driftmatrix.checking.cell import check_cell
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.explain.causes import CATALOGUE
 from driftmatrix.explain.clues import Clues, Effort

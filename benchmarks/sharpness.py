@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from driftmatrix.check.cell import check_cell
+from driftmatrix.checking.cell import check_cell
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.plan.cell import Cell
 from driftmatrix.routes import make_route

@@ -18,8 +18,8 @@ import torch
 from hydra import compose, initialize_config_dir
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from driftmatrix.check.cell import check_cell
-from driftmatrix.check.record import run_cell, to_record
+from driftmatrix.checking.cell import check_cell
+from driftmatrix.checking.record import run_cell, to_record
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.cleared import Cleared
 from driftmatrix.cli.main import main

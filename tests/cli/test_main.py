@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from driftmatrix import InputError, load_audit
-from driftmatrix.check.preflight import preflight
+from driftmatrix.checking.preflight import preflight
 from driftmatrix.cli.main import main
 from tests.cells import COMMAND, ROOT, audit, cli, live_rows, make_cell, spawn
 

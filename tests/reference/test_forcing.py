@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from driftmatrix.check import worst
+from driftmatrix.checking import worst
 from driftmatrix.models import linear
 from driftmatrix.models.lockstep import Need, together, wait_for
 from driftmatrix.models.model import Model

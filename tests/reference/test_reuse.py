@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from driftmatrix.check.record import run_cell
+from driftmatrix.checking.record import run_cell
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.kv import spool
 from driftmatrix.reference import scoring

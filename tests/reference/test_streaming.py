@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from driftmatrix.check import searches
+from driftmatrix.checking import searches
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.models import linear, weights
 from driftmatrix.models.continuation import READS

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from driftmatrix.check.preflight import preflight
+from driftmatrix.checking.preflight import preflight
 from driftmatrix.cli.main import main
 from driftmatrix.errors import InputError
 from driftmatrix.sweep.fingerprint import fingerprints

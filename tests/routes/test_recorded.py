@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from driftmatrix.check.preflight import preflight
-from driftmatrix.check.worst import KEPT
+from driftmatrix.checking.preflight import preflight
+from driftmatrix.checking.worst import KEPT
 from driftmatrix.errors import InputError
 from tests.cells import ROOT, audit, cli, live_rows, load, make_cell, plain_pass, session
 

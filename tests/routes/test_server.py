@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from driftmatrix.check.preflight import still_hold
+from driftmatrix.checking.preflight import still_hold
 from driftmatrix.plan.names import SERVERS
 from tests.cells import SMOLLM2, audit, cli, live_rows, session, spawn
 from tests.llama_server import serving

@@ -8,7 +8,7 @@ import torch
 
 from driftmatrix.audit.formats import write_audit
 from driftmatrix.audit.merge import load_audit
-from driftmatrix.check.preflight import preflight
+from driftmatrix.checking.preflight import preflight
 from driftmatrix.cli.invocation import read_invocation
 from driftmatrix.cli.output import show, tell
 from driftmatrix.cli.planning import plan_alone

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from driftmatrix.check.cell import check_cell
-from driftmatrix.check.record import to_record
+from driftmatrix.checking.cell import check_cell
+from driftmatrix.checking.record import to_record
 from driftmatrix.errors import describe
 from driftmatrix.explain.operators import Inspection
 from driftmatrix.plan.cell import Cell, digest

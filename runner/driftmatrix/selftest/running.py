@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from tqdm import tqdm
 
-from driftmatrix.check.cell import check_cell
-from driftmatrix.check.record import to_record
+from driftmatrix.checking.cell import check_cell
+from driftmatrix.checking.record import to_record
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.explain.case import Case
 from driftmatrix.plan.cell import digest

@@ -32,7 +32,7 @@ class Service:
         self._key: object = None
 
     def check(self, cells: list[Cell], here: bool, fetches: bool) -> dict[Cell, Hashable] | InputError:
-        from driftmatrix.check.preflight import preflight
+        from driftmatrix.checking.preflight import preflight
 
         try:
             return preflight(cells, here, fetches)
@@ -40,13 +40,13 @@ class Service:
             return error
 
     def recall(self, records: list[Record]) -> list[bool]:
-        from driftmatrix.check.preflight import still_hold
+        from driftmatrix.checking.preflight import still_hold
 
         return still_hold(records)
 
     def run(self, planned: PlannedCell, out: str, reuse_mb: int, last_use: bool) -> Record:
         """`last_use`: no later cell of this job has these prompts."""
-        from driftmatrix.check.record import run_cell
+        from driftmatrix.checking.record import run_cell
         from driftmatrix.session import Session
 
         cell = Cell.of(planned["cell"])
@@ -86,7 +86,7 @@ def main(channel: int, lifeline: int) -> None:
     _guard(channel, lifeline)
     _keep_freed_memory()
     gc.disable()  # what is imported stays, so searching it for garbage only costs time
-    import driftmatrix.check.record  # noqa: F401  # takes seconds, which the run spends on planning
+    import driftmatrix.checking.record  # noqa: F401  # takes seconds, which the run spends on planning
 
     gc.freeze()
     gc.enable()

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from driftmatrix.check.figures import figures
-from driftmatrix.check.findings import Finding, failure, note
-from driftmatrix.check.pool import Pool
-from driftmatrix.check.result import RequestResult, severity
-from driftmatrix.check.runs import Runs
+from driftmatrix.checking.figures import figures
+from driftmatrix.checking.findings import Finding, failure, note
+from driftmatrix.checking.pool import Pool
+from driftmatrix.checking.result import RequestResult, severity
+from driftmatrix.checking.runs import Runs
 from driftmatrix.errors import RouteError, describe
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.diagnosis import Diagnosis, diagnose

@@ -12,10 +12,10 @@ from itertools import islice
 
 import torch
 
-from driftmatrix.check.result import CellResult
-from driftmatrix.check.serving import Served
-from driftmatrix.check.signs import Signs
-from driftmatrix.check.worst import KEPT
+from driftmatrix.checking.result import CellResult
+from driftmatrix.checking.serving import Served
+from driftmatrix.checking.signs import Signs
+from driftmatrix.checking.worst import KEPT
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.judge.bounds import ENOUGH, FINENESS
 from driftmatrix.judge.fineness import beside_the_reference, grid_of, head_grid, level_of

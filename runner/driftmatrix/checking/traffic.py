@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from driftmatrix.check.findings import Finding
-from driftmatrix.check.result import RequestResult
-from driftmatrix.check.workloads import Traffic
+from driftmatrix.checking.findings import Finding
+from driftmatrix.checking.result import RequestResult
+from driftmatrix.checking.workloads import Traffic
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.judge.judgement import Judgement

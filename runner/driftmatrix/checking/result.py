@@ -1,4 +1,4 @@
-"""What the check of a cell found, as data. `check/record.py` writes it down."""
+"""What the check of a cell found, as data. `checking/record.py` writes it down."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from driftmatrix.check.findings import Decision, Finding, decide
+from driftmatrix.checking.findings import Decision, Finding, decide
 from driftmatrix.explain.probes.answer import Answer
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.ratio import Ratio, excess
@@ -38,7 +38,7 @@ class RequestResult:
     figures: dict[str, Any] = field(default_factory=dict)
     """The measurements, as fields of its record. Nothing is decided from them."""
     examined: bool = False
-    """The searches of `check/searches.py` were made on this request."""
+    """The searches of `checking/searches.py` were made on this request."""
 
     @cached_property
     def decision(self) -> Decision:

@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from driftmatrix.check.result import CellResult
+from driftmatrix.checking.result import CellResult
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.operators import Inspection
 from driftmatrix.explain.places import place_of

@@ -2,7 +2,7 @@
 
 from itertools import permutations
 
-from driftmatrix.check.findings import Finding, decide, failure, note
+from driftmatrix.checking.findings import Finding, decide, failure, note
 from driftmatrix.explain.diagnosis import Diagnosis
 from driftmatrix.statement import state
 

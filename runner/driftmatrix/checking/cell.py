@@ -9,20 +9,20 @@ from itertools import islice
 
 import torch
 
-from driftmatrix.check.batch import Batch
-from driftmatrix.check.findings import Finding, failure
-from driftmatrix.check.more import with_more_evidence
-from driftmatrix.check.pool import Pool
-from driftmatrix.check.precision import at_lives_precision
-from driftmatrix.check.quantization import quantized, with_quantization
-from driftmatrix.check.request import Watch, check_request
-from driftmatrix.check.result import CellResult, RequestResult, urgency
-from driftmatrix.check.runs import Runs, run_live
-from driftmatrix.check.searches import Inspected, with_searches
-from driftmatrix.check.serving import Served, serve
-from driftmatrix.check.signs import Signs
-from driftmatrix.check.traffic import summed_up
-from driftmatrix.check.worst import Kept, keep_worst, looking_ahead
+from driftmatrix.checking.batch import Batch
+from driftmatrix.checking.findings import Finding, failure
+from driftmatrix.checking.more import with_more_evidence
+from driftmatrix.checking.pool import Pool
+from driftmatrix.checking.precision import at_lives_precision
+from driftmatrix.checking.quantization import quantized, with_quantization
+from driftmatrix.checking.request import Watch, check_request
+from driftmatrix.checking.result import CellResult, RequestResult, urgency
+from driftmatrix.checking.runs import Runs, run_live
+from driftmatrix.checking.searches import Inspected, with_searches
+from driftmatrix.checking.serving import Served, serve
+from driftmatrix.checking.signs import Signs
+from driftmatrix.checking.traffic import summed_up
+from driftmatrix.checking.worst import Kept, keep_worst, looking_ahead
 from driftmatrix.checkpoint.edges import edges_of
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.case import Case

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from driftmatrix.check.pool import Pool
+from driftmatrix.checking.pool import Pool
 from driftmatrix.reference import reference
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.routes import make_route

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from driftmatrix.check.findings import Finding
-from driftmatrix.check.forecast import forecast
-from driftmatrix.check.result import RequestResult
-from driftmatrix.check.runs import Runs
-from driftmatrix.check.survey import Group, SideSurvey, Survey, errors_of, range_end, surveyed
-from driftmatrix.check.worst import Kept
+from driftmatrix.checking.findings import Finding
+from driftmatrix.checking.forecast import forecast
+from driftmatrix.checking.result import RequestResult
+from driftmatrix.checking.runs import Runs
+from driftmatrix.checking.survey import Group, SideSurvey, Survey, errors_of, range_end, surveyed
+from driftmatrix.checking.worst import Kept
 from driftmatrix.explain.diagnosis import Diagnosis, unexplained_output
 from driftmatrix.judge.bounds import ENOUGH, POOLED
 from driftmatrix.judge.divergence import finite

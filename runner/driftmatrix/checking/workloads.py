@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
 from driftmatrix.chat import Chat
-from driftmatrix.check.runs import Runs
+from driftmatrix.checking.runs import Runs
 from driftmatrix.errors import RouteError
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.plan.names import TURN_TOKENS, TURNS

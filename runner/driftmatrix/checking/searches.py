@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice, starmap
 
-from driftmatrix.check.findings import Finding, failure, note
-from driftmatrix.check.result import RequestResult, urgency
+from driftmatrix.checking.findings import Finding, failure, note
+from driftmatrix.checking.result import RequestResult, urgency
 from driftmatrix.errors import InputError, RouteError, describe
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.causes.settings import OTHERS

@@ -4,10 +4,10 @@ import time
 from dataclasses import asdict
 from typing import cast
 
-from driftmatrix.check.cell import check_cell, record_cell
-from driftmatrix.check.figures import no_figures
-from driftmatrix.check.keeper import Keeper
-from driftmatrix.check.result import CellResult, RequestResult, urgency
+from driftmatrix.checking.cell import check_cell, record_cell
+from driftmatrix.checking.figures import no_figures
+from driftmatrix.checking.keeper import Keeper
+from driftmatrix.checking.result import CellResult, RequestResult, urgency
 from driftmatrix.cleared import Cleared
 from driftmatrix.errors import describe
 from driftmatrix.explain.probes.answer import Answer

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from driftmatrix.check.runs import Runs, run_live
-from driftmatrix.check.workloads import Traffic, run_workload
+from driftmatrix.checking.runs import Runs, run_live
+from driftmatrix.checking.workloads import Traffic, run_workload
 from driftmatrix.records.types import Provenance
 from driftmatrix.routes.abilities import Recording
 from driftmatrix.routes.route import Route

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
-from driftmatrix.check.findings import Decision, Finding, failure, note
-from driftmatrix.check.result import CellResult
+from driftmatrix.checking.findings import Decision, Finding, failure, note
+from driftmatrix.checking.result import CellResult
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.conversion import Conversion, compare_with_source
 from driftmatrix.explain.diagnosis import Diagnosis

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from driftmatrix.check.runs import Runs
+from driftmatrix.checking.runs import Runs
 from driftmatrix.explain.case import Case
 from driftmatrix.judge.divergence import finite
 from driftmatrix.judge.judgement import Yardstick

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from driftmatrix.check.findings import Finding
-from driftmatrix.check.pool import Pool
-from driftmatrix.check.result import RequestResult
-from driftmatrix.check.runs import Runs, run_live
+from driftmatrix.checking.findings import Finding
+from driftmatrix.checking.pool import Pool
+from driftmatrix.checking.result import RequestResult
+from driftmatrix.checking.runs import Runs, run_live
 from driftmatrix.checkpoint.stated import position_limit
 from driftmatrix.errors import InputError
 from driftmatrix.explain.diagnosis import Diagnosis

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
-from driftmatrix.check.estimate import estimate
+from driftmatrix.checking.estimate import estimate
 from driftmatrix.checkpoint.locate import locate
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.models.support import check_device, check_fp64, check_supported, device_memory

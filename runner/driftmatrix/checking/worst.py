@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from driftmatrix.check.findings import failure
-from driftmatrix.check.pool import Pool
-from driftmatrix.check.result import RequestResult, Severity, severity
-from driftmatrix.check.runs import Runs
-from driftmatrix.check.serving import Served
+from driftmatrix.checking.findings import failure
+from driftmatrix.checking.pool import Pool
+from driftmatrix.checking.result import RequestResult, Severity, severity
+from driftmatrix.checking.runs import Runs
+from driftmatrix.checking.serving import Served
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.progress import counted

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-from driftmatrix.check.findings import Finding
-from driftmatrix.check.result import RequestResult
+from driftmatrix.checking.findings import Finding
+from driftmatrix.checking.result import RequestResult
 from driftmatrix.explain.diagnosis import of_choices, unexplained_output
 from driftmatrix.judge.bounds import BOUNDS, ENOUGH
 from driftmatrix.judge.choices import FALSE_ALARMS, Choices

@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 import torch
 
-from driftmatrix.check import cell as checking
-from driftmatrix.check import keeper
-from driftmatrix.check import record as recording
-from driftmatrix.check import request as examining
-from driftmatrix.check.preflight import still_hold
+from driftmatrix.checking import cell as checking
+from driftmatrix.checking import keeper
+from driftmatrix.checking import record as recording
+from driftmatrix.checking import request as examining
+from driftmatrix.checking.preflight import still_hold
 from driftmatrix.routes.paged.route import PagedRoute
 from driftmatrix.routes.route import Route
 from driftmatrix.selftest.planted import Fault, PlantedRoute

@@ -9,6 +9,7 @@ defaults:
 model:
   id: null
   revision: null     # the cached one, or main
+  remote_code: false
 
 adapter: null
 earlier: []
@@ -51,6 +52,10 @@ reference:
   attention: null    # the model's
   matmul: null       # the bits of torch's own
   stream: auto
+  server: null
+  url: null
+  model: null        # the only one that it lists
+  api_key_env: null
 
 probes: auto
 

@@ -29,6 +29,7 @@ from driftmatrix.paths import bundled
 from driftmatrix.plan.build import build_plan
 from driftmatrix.plan.keys import KEYS, read_value
 from driftmatrix.plan.matrix import Matrix
+from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.prompts.sources import load_prompts
 from driftmatrix.records import schemas
 from driftmatrix.routes import make_route
@@ -83,7 +84,9 @@ def planned(cell):
 
 def audit(model, route=None, **keys):
     """The record of one cell. `route(cell, session)` makes a live route in place of the cell's own."""
-    cell, kept = make_cell(model, **keys), replace(session(model, keys.get("adapter")), cleared=Cleared())
+    cell = make_cell(model, **keys)
+    kept = Session.of(checkpoint_of(cell)) if cell.reference.server else session(model, keys.get("adapter"))
+    kept = replace(kept, cleared=Cleared())
     if route is None:
         record = run_cell(planned(cell), kept)
     else:
@@ -147,7 +150,7 @@ class _InlineEngine:
     """Stands in for an engine's process. What it returns still goes through the same messages."""
 
     def __init__(self, _python, source, _timeout, arguments=None):
-        self._host = host._Host(source)
+        self._host = host.Host(source)
         self.signature = self._host.describe()
         self.loaded = None if arguments is None else self._host.load(arguments)
 

@@ -104,6 +104,10 @@ class Fake:
             tokens.append(self.choose(logits))
         return tokens, steps
 
+    def scored(self, prompt, start):
+        """Each token of the prompt after the one at `start`, with the logprobs that it had."""
+        return [(prompt[at], logprobs_of(self.engine(prompt[:at]), 1.0)) for at in range(start + 1, len(prompt))]
+
     def choose(self, logits):
         """A token, as the request that is being answered asks for it."""
         order = sorted(range(len(logits)), key=lambda token: -logits[token])

@@ -37,7 +37,7 @@ CASES = {
         tiny, folder, model_type="acme", auto_map={"AutoConfig": "configuration_acme.Config"}
     ),
     "bert is an encoder": lambda tiny, folder: with_config(tiny, folder, model_type="bert"),
-    "own code is never run": lambda tiny, _folder: [f"model={tiny()}", "trust_remote_code=true"],
+    "write model.remote_code=true": lambda tiny, _folder: [f"model={tiny()}", "trust_remote_code=true"],
     "torch cannot use this device": lambda tiny, _folder: [f"model={tiny()}", "device=cuda:99"],
 }
 

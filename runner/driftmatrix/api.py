@@ -1,28 +1,27 @@
 """The Python API. docs/python.md describes it."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from driftmatrix.audit import merge
 from driftmatrix.audit.merge import Audit, Row
+from driftmatrix.cli.spawning import spawned
 from driftmatrix.errors import InputError
 from driftmatrix.paths import local
 from driftmatrix.plan.keys import read_value
 from driftmatrix.plan.names import PRECISIONS, Precision
-from driftmatrix.plan.shell import literal
 from driftmatrix.rollout_log import write_rollouts
 from driftmatrix.statement import Statement
-from driftmatrix.verdict import BAD_INPUT, Gate, Verdict
+from driftmatrix.verdict import Gate, Verdict
 
 __all__ = [
     "Audit",
     "Comparison",
     "InputError",
     "Row",
+    "check",
     "judge_kv",
     "judge_logits",
     "load_audit",
@@ -45,6 +44,18 @@ class Comparison:
         return self.verdict in ("noise", "exact")
 
 
+def check(live: Any, model: PathLike | None = None, *, matrix: PathLike | None = None, **keys: Any) -> Audit:
+    """Audits a transformers-style model, a PEFT model or an engine instance, and leaves it as it was.
+
+    `model` is its checkpoint, if it does not know that. `keys` are the config's, with `_` for a dot.
+    """
+    from driftmatrix.held.hosting import check_held
+
+    return check_held(
+        live, None if matrix is None else os.fspath(matrix), keys if model is None else {"model": model, **keys}
+    )
+
+
 def run_matrix(matrix: PathLike | None = "quick", overrides: Sequence[str] = (), *, out: PathLike) -> Audit:
     """Runs a bundled matrix, a file, or with None just the overrides, which are spelt as in the shell.
 
@@ -52,19 +63,7 @@ def run_matrix(matrix: PathLike | None = "quick", overrides: Sequence[str] = (),
     """
     if isinstance(overrides, str):
         raise InputError(f"overrides={overrides!r}: give a list, such as ['width=64', 'precision=bf16,fp32'].")
-    words = ["-m" if matrix is None else os.fspath(matrix), *overrides, f"out={literal(os.fspath(out))}"]
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "driftmatrix", *words],
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        check=False,
-    )
-    if done.returncode == BAD_INPUT:
-        raise InputError(done.stderr.rpartition("driftmatrix: ")[2].strip())
-    if not done.stdout:  # no audit was printed, so whatever is in `out` is an earlier run's
-        raise RuntimeError(f"the run ended with code {done.returncode}: {done.stderr[-2000:]}")
-    return load_audit(out)
+    return spawned(["-m" if matrix is None else os.fspath(matrix), *overrides], os.fspath(out))
 
 
 def load_audit(*folders: PathLike, gate: Gate | None = None) -> Audit:

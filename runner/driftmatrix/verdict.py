@@ -30,6 +30,8 @@ EVIDENCE: tuple[Evidence, ...] = get_args(Evidence)  # strongest first
 GATES: tuple[Gate, ...] = get_args(Gate)
 
 HOLDS, FAILS, BAD_INPUT, UNCHECKED = 0, 1, 2, 3
+SKIP = 125
+"""What `git bisect run` takes for a commit that cannot be tested."""
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -99,3 +99,12 @@ def test_a_kernel_axis_is_kept_apart_when_the_engine_moves(tmp_path):
 
     (change,) = compare(run("new", "noise", "noise"), run("old", "noise", "drift")).cells
     assert (change.kind, change.label) == ("better", "engine.options.kernel=b")
+
+
+def test_each_cell_has_its_error_before_and_after_and_where_the_two_outputs_part(tmp_path):
+    old = audit_of(tmp_path / "old", record(cell(width=1), "drift", 3), record(cell(width=2)))
+    changes = compare(audit_of(tmp_path / "new", record(cell(width=1)), record(cell(width=2))), old)
+    lines = [line.split() for line in render_changes(changes, "table").splitlines()]
+    assert ["width=1", "35.0", "1.4", "token", "3"] in lines and ["width=2", "1.4", "1.4", "never"] in lines
+    first = json.loads(render_changes(changes, "json"))["cells"][0]
+    assert (first["error_before"], first["error_after"], first["outputs_part_at"]) == (35, 1.4, 3)

@@ -121,3 +121,20 @@ def test_a_self_test_counts_the_prompts_that_its_runs_took_turns_with(tmp_path):
 def test_a_cells_label_has_commas_only_where_a_value_has_a_space(tmp_path, value, label):
     rows = audit_of(tmp_path, record(cell(width=8, planted=value)), record(cell(width=9, planted="other"))).rows
     assert label in map(axes_of(rows).label, rows)
+
+
+def with_options(fails, **options):
+    values = cell(engine="engine.py:Engine", **{f"engine__options__{name}": value for name, value in options.items()})
+    return record(values, "drift" if fails else "noise")
+
+
+def test_the_option_that_separates_a_lone_failure_is_named(tmp_path):
+    rows = [with_options(norm, fast_norm=norm, tile=tile) for norm, tile in ((True, 8), (False, 8), (False, 16))]
+    assert "Only the failing cell has fast_norm=true." in audit_of(tmp_path / "one", *rows).summary
+    rows.append(with_options(False, fast_norm=True, tile=16))
+    assert "Only the failing cell has fast_norm=true and tile=8." in audit_of(tmp_path / "two", *rows).summary
+
+
+def test_an_option_is_not_blamed_where_the_failing_cell_also_had_other_requests(tmp_path):
+    audit = audit_of(tmp_path, record(cell(width=8, input=64), "drift"), record(cell(width=16, input=32)))
+    assert "Only the failing" not in audit.summary

@@ -166,7 +166,7 @@ def bench(tiny, tmp_path):
 
 def test_every_file_of_causes_is_in_the_catalogue_and_the_self_test_plants_none_without_one():
     folder = Path(causes.__file__).parent
-    files = {path.stem for path in folder.glob("*.py")} - {"__init__", "angles", "plugin"}
+    files = {path.stem for path in folder.glob("*.py")} - {"__init__", "angles", "plugin", "preparing"}
     catalogue = (folder / "__init__.py").read_text().partition("STATES = ")[2]
     assert files == set(re.findall(r"Cause\((?:_from_cache\()?(\w+)\.", catalogue))
     assert files | {"qk_norm"} >= set(KINDS)  # which is one of the modules that can be skipped

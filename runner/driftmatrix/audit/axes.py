@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from driftmatrix.audit.row import Row, live_rows, not_applied, requests_of
 from driftmatrix.audit.text import cell_numbers
+from driftmatrix.paths import HELD
 from driftmatrix.plan import keys as config
 from driftmatrix.plan.cell import route_of
 from driftmatrix.plan.route_options import OPTION_PREFIX
@@ -58,9 +59,22 @@ def route_name(cell: CellValues) -> str:
     route = route_of(cell)
     if route == "server":
         return f"the {cell['server']} server"
+    if str(cell.get("engine")).startswith(HELD):
+        return f"this {str(cell['engine']).removeprefix(HELD)}"
     if route == "engine":
         return f"the engine {str(cell['engine']).rpartition('/')[2]}"
     return {"kv": "the dumped KV cache", "traces": "the recorded output"}.get(route, "the built-in route")
+
+
+def reference_name(cell: CellValues) -> str:
+    if dialect := cell.get("reference.server"):
+        return f"the trusted {dialect} server"
+    return "the checkpoint's own code" if cell.get("model.remote_code") else "unmodified transformers"
+
+
+def option_name(key: str) -> str:
+    """An engine's option as the engine itself calls it. Any other key stays as it is."""
+    return key.removeprefix(OPTION_PREFIX)
 
 
 def whole(row: Row, key: str) -> int | None:

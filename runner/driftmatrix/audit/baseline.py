@@ -1,6 +1,9 @@
 """`audit NEW --baseline OLD`: the changes, for a terminal, a pull request or a program."""
 
+import math
+
 from driftmatrix.audit.changes import Changes, compare, result
+from driftmatrix.audit.figures import ratio_text
 from driftmatrix.audit.row import Row, is_weak, tokens_differ
 from driftmatrix.audit.text import markdown, strict_json
 from driftmatrix.audit.to_markdown import bullets, table
@@ -9,6 +12,7 @@ from driftmatrix.errors import InputError
 __all__ = ["CHANGE_FORMATS", "Changes", "compare", "render_changes"]
 
 CHANGE_FORMATS = ("table", "md", "json")
+_PAIRS = ("cell", "error before", "error after", "outputs part at")
 
 
 def render_changes(changes: Changes, format: str, *, colour: bool = False) -> str:
@@ -18,7 +22,7 @@ def render_changes(changes: Changes, format: str, *, colour: bool = False) -> st
 
 
 def _table(changes: Changes, colour: bool) -> str:
-    from driftmatrix.audit.terminal import Screen  # rich is slow to import
+    from driftmatrix.audit.terminal import Screen, column  # rich is slow to import
 
     screen, kind = Screen(colour), None
     for change in changes.cells:
@@ -34,6 +38,12 @@ def _table(changes: Changes, colour: bool) -> str:
         if change.new and change.kind in ("worse", "changed"):
             screen.say(change.new.finding, lead=" " * 9, style="dim")
     if changes.cells:
+        screen.blank()
+    if lines := _pairs(changes):
+        columns = [
+            column(name, values, right=at > 0) for at, (name, *values) in enumerate(zip(_PAIRS, *lines, strict=True))
+        ]
+        screen.table(columns, optional=[])
         screen.blank()
     if changes.provenance:
         screen.say("Provenance", style="bold")
@@ -56,9 +66,21 @@ def _markdown(changes: Changes) -> str:
         f"**{markdown(headline)}**",
         bullets(rest),
         table(["change", "cell", "baseline", "new", "finding"], cells),
+        table(list(_PAIRS), _pairs(changes)),
         table(["provenance", "baseline", "new"], _facts(changes)),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _pairs(changes: Changes) -> list[list[str]]:
+    return [
+        [
+            one.label or "the only one",
+            *map(ratio_text, one.errors),
+            "-" if not one.is_compared else "never" if one.parts_at is None else f"token {one.parts_at}",
+        ]
+        for one in changes.pairs
+    ]
 
 
 def _facts(changes: Changes) -> list[list[str]]:
@@ -76,7 +98,19 @@ def _json(changes: Changes) -> str:
         for facts in (changes.provenance, changes.differing)
     )
     data = {"summary": changes.summary, "unchanged": changes.unchanged, "changes": cells, "provenance": provenance}
-    return strict_json({"schema_version": 1, **data, "differing_keys": differing}) + "\n"
+    pairs = [
+        {
+            "cell": one.label,
+            **{
+                name: error if error is not None and math.isfinite(error) else None
+                for name, error in zip(("error_before", "error_after"), one.errors, strict=True)
+            },
+            "outputs_compared": one.is_compared,
+            "outputs_part_at": one.parts_at,
+        }
+        for one in changes.pairs
+    ]
+    return strict_json({"schema_version": 1, **data, "differing_keys": differing, "cells": pairs}) + "\n"
 
 
 def _side(row: Row | None) -> dict[str, object] | None:

@@ -9,8 +9,9 @@ from typing import Literal, get_args
 
 from driftmatrix.audit.axes import axes_of, show
 from driftmatrix.audit.coverage import provenances
+from driftmatrix.audit.figures import error_of
 from driftmatrix.audit.merge import Audit
-from driftmatrix.audit.row import Row, is_weak, live_rows, tokens_differ
+from driftmatrix.audit.row import Row, is_weak, live_rows, requests_of, tokens_differ
 from driftmatrix.audit.text import count, one_line
 from driftmatrix.plan.cell import route_of
 from driftmatrix.plan.route_options import OPTION_PREFIX
@@ -20,7 +21,15 @@ from driftmatrix.verdict import VERDICTS
 Kind = Literal["worse", "better", "changed", "only in new", "only in baseline"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
-_WHERE = ("server.url", "server.compare_url", "server.api_key_env", "engine", "engine.python", "prefill.command")
+_WHERE = (
+    "server.url",
+    "server.compare_url",
+    "server.api_key_env",
+    "reference.url",
+    "engine",
+    "engine.python",
+    "prefill.command",
+)
 _HOW = (*_WHERE, "server.model", "model.revision", "file", "activations", "activation.map")
 _OVERLOOKED = (_WHERE, _HOW, (*_HOW, OPTION_PREFIX))
 """Keys that say which build ran and not what it was asked, in the order in which they are overlooked."""
@@ -35,9 +44,20 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Pair:
+    """A cell that both runs have, whether or not its result changed."""
+
+    label: str
+    errors: tuple[float | None, float | None]  # before and after, in times the floor
+    is_compared: bool  # the two runs have the output of some prompt in common
+    parts_at: int | None  # the first output token at which the two runs' own outputs differ
+
+
+@dataclass(frozen=True)
 class Changes:
     cells: tuple[Change, ...]  # in the order of KINDS
     unchanged: int
+    pairs: tuple[Pair, ...]
     provenance: dict[str, tuple[list[str], list[str]]]  # each fact that changed: its old values, and its new
     differing: dict[str, tuple[list[str], list[str]]]  # the same for the keys in which matched cells differ
     summary: str  # one statement a line; the last is the new audit's gate
@@ -64,7 +84,23 @@ def compare(new: Audit, old: Audit) -> Changes:
         one_line(f"Matched although {key} differs: it was {' or '.join(was)}, and is now {' or '.join(now)}.")
         for key, (was, now) in differing.items()
     ]
-    return Changes(tuple(changes), unchanged, provenance, differing, "\n".join(lines))
+    pairs = tuple(_pair(axes.label(now), was, now) for was, now in recorded)
+    return Changes(tuple(changes), unchanged, pairs, provenance, differing, "\n".join(lines))
+
+
+def _pair(label: str, old: Row, new: Row) -> Pair:
+    """An output that is only longer has not parted, and a sampled one cannot be compared."""
+    was, now = (
+        {
+            tuple(one["prompt_ids"]): one["live"]["ids"]
+            for one in reversed(requests_of(row))
+            if one["live"]["ids"] and not one["sampler"]
+        }
+        for row in (old, new)
+    )
+    both = [zip(was[prompt], now[prompt], strict=False) for prompt in was.keys() & now.keys()]
+    parts = min((at for pairs in both for at, (one, other) in enumerate(pairs) if one != other), default=None)
+    return Pair(label, (error_of(old), error_of(new)), bool(both), parts)
 
 
 def _by_cell(audit: Audit) -> dict[str, Row]:

@@ -59,6 +59,11 @@ def largest(row: Row, names: Iterable[str]) -> float | None:
     return max((_size(ratio) for name, ratio in worst_ratios(row).items() if name in names), default=None)
 
 
+def error_of(row: Row) -> float | None:
+    """The one figure that stands for a cell, in times what rounding gives."""
+    return largest(row, (*KV, *LOGITS))
+
+
 def share_ratio(share: BatchShare) -> float | None:
     return share["error"] / share["floor"] if share["error"] is not None and share["floor"] else None
 

@@ -1,27 +1,30 @@
 """Merges the records of one or many folders into the audit."""
 
 import hashlib
+import html
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from driftmatrix.audit.findings import finding_text
 from driftmatrix.audit.folder import Folder, read_folder
 from driftmatrix.audit.packed import Packed
 from driftmatrix.audit.row import LIVE, MISSING, STALE, Row, fails, live_rows, rows_of, tokens_differ
 from driftmatrix.audit.summary import summarise
+from driftmatrix.audit.text import visible
 from driftmatrix.errors import InputError, suggest
 from driftmatrix.paths import without_home
 from driftmatrix.records.store import Damaged
 from driftmatrix.records.types import CellValues, PlannedCell
-from driftmatrix.verdict import GATES, Gate, exit_code
+from driftmatrix.verdict import GATES, HOLDS, Gate, Verdict, exit_code, worst
 
 __all__ = ["Audit", "Row", "load_audit"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Audit:
-    """All records merged."""
+    """All records merged. It is true only if the gate holds, so that `assert audit` can fail."""
 
     name: str
     """The matrix's name; those of several, joined."""
@@ -30,10 +33,60 @@ class Audit:
     """0: the gate holds. 1: it does not. 3: it could not be checked."""
     summary: str
     """What was found, in plain words: one statement a line, the gate's first."""
-    rows: tuple[Row, ...] = field(repr=False)
+    rows: tuple[Row, ...]
     """Failures first, and otherwise in the plan's order; each cell's probes follow its live row."""
-    earlier_failures: tuple[Row, ...] = field(repr=False)
+    earlier_failures: tuple[Row, ...]
     """Failed attempts that a later run replaced. They set no exit code."""
+    folders: tuple[Path, ...] = field(default=(), compare=False)
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == HOLDS
+
+    @property
+    def verdict(self) -> Verdict:
+        """This and the next three are those of the worst cell."""
+        return worst(row.verdict for row in live_rows(self.rows))
+
+    @property
+    def finding(self) -> str:
+        return next((row.finding for row in self.rows), self.summary)
+
+    @property
+    def cause(self) -> str | None:
+        return next((row.cause for row in self.rows), None)
+
+    @property
+    def operator(self) -> str | None:
+        return next((row.operator for row in self.rows), None)
+
+    @property
+    def page(self) -> Path | None:
+        """The audit.html that the run left. Several runs that are merged have none."""
+        pages = [folder.resolve() / "audit.html" for folder in self.folders]
+        return pages[0] if len(pages) == 1 and pages[0].is_file() else None
+
+    @property
+    def report(self) -> str:
+        """The verdict, the worst finding and the page's path, as the message of an assert."""
+        worst = [finding_text(row, brief=True) for row in self.rows[:1]]
+        page = [f"The evidence is in {self.page}"] * bool(self.page)
+        return visible("\n".join([self.summary.splitlines()[0], *worst, *page]))
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        """pytest shows only the two ends of a long one, so the finding comes first and the path last."""
+        headline, _, rest = self.report.partition("\n")
+        return f"{headline.partition(':')[0]}: {rest}"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the page, in a frame that keeps its script and its style to itself."""
+        from driftmatrix.audit.to_html import pieces
+
+        page = html.escape("".join(pieces(self)))
+        return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{page}"></iframe>'
 
 
 def load_audit(folders: Sequence[Path], gate: Gate | None = None) -> Audit:
@@ -52,7 +105,9 @@ def load_audit(folders: Sequence[Path], gate: Gate | None = None) -> Audit:
     earlier = _earlier_failures(runs, planned, chosen)
     code = exit_code(chosen, ((row.verdict, tokens_differ(row)) for row in live_rows(rows)))
     name = ", ".join(dict.fromkeys(plan["name"] for plan in plans))
-    return Audit(name, chosen, code, summarise(rows, chosen, code, len(earlier)), rows, earlier)
+    return Audit(
+        name, chosen, code, summarise(rows, chosen, code, len(earlier)), rows, earlier, tuple(run.path for run in runs)
+    )
 
 
 def _cells(runs: list[Folder], planned: dict[str, PlannedCell]) -> list[list[Row]]:

@@ -3,15 +3,19 @@
 A rule is stated only if it holds for every failing cell and for no passing one. Some rule fits any lone failure,
 so it also takes two failing and two passing cells; a rule about lengths takes two failing lengths; and two
 conditions together, which fit by chance far more often, take three cells on each side.
+An option is another matter: the user varied it to learn just this, so one cell on each side is enough.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from driftmatrix.audit.axes import Axes, axes_of, has_key, input_lengths, whole
-from driftmatrix.audit.row import Row, not_applied
+from driftmatrix.audit.axes import ABSENT, Axes, axes_of, has_key, input_lengths, whole
+from driftmatrix.audit.row import Row, fails, live_rows, not_applied, passes
+from driftmatrix.verdict import Gate
 
+_SENT = ("file", "prompts", "input", "edge", "output", "requests", "context", "workload")
+"""The keys that say what live is sent. Every other key is an option of live's."""
 _LENGTH_TESTS: dict[str, Callable[[int, int], bool]] = {
     "a multiple of": lambda length, size: length % size == 0,
     "one over a multiple of": lambda length, size: length % size == 1 and length > 1,
@@ -28,6 +32,42 @@ class _Rule:
     key: str
     words: str
     holds: Callable[[Row], bool]
+
+
+def options_of_failures(failing: Sequence[Row], passing: Sequence[Row]) -> dict[str, str]:
+    """The fewest options whose values all failing cells have, and no passing cell has together.
+
+    Each failing cell must have a passing one that was sent the same requests, or those could be the reason.
+    """
+    axes = axes_of([*failing, *passing])
+    if not failing or not {_sent(row) for row in failing} <= {_sent(row) for row in passing}:
+        return {}
+    shared = {
+        key: axes.shown(failing[0], key)
+        for key in axes.varying
+        if key not in _SENT
+        and not any(key in not_applied(row) for row in failing)
+        and len({axes.shown(row, key) for row in failing}) == 1
+    }
+    for size in (1, 2, 3):
+        fitting = [
+            keys
+            for keys in combinations(shared, size)
+            if not any(all(axes.shown(row, key) == shared[key] for key in keys) for row in passing)
+        ]
+        if fitting:  # where the cells cannot tell several apart, all are named
+            return {key: "unset" if shared[key] == ABSENT else shared[key] for keys in fitting for key in keys}
+    return {}
+
+
+def telling_keys(rows: Sequence[Row], gate: Gate) -> list[str]:
+    """The keys that separate the failing cells from the passing ones."""
+    failing, passing = ([row for row in live_rows(rows) if test(row, gate)] for test in (fails, passes))
+    return list(options_of_failures(failing, passing))
+
+
+def _sent(row: Row) -> str:
+    return repr([row.cell.get(key) for key in _SENT if key != "context"])
 
 
 def separating(failing: Sequence[Row], passing: Sequence[Row]) -> list[str]:

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from driftmatrix.audit.axes import route_name
+from driftmatrix.audit.axes import option_name, reference_name, route_name
 from driftmatrix.audit.reach import judged_against, sharpest, unreached_edges
 from driftmatrix.audit.row import Row, fails, is_weak, live_rows, passes, requests_of, tokens_differ
-from driftmatrix.audit.rules import separating
+from driftmatrix.audit.rules import options_of_failures, separating
 from driftmatrix.audit.text import count, one_line
 from driftmatrix.records.types import Parameters, Repeats
 from driftmatrix.verdict import FAILS, HOLDS, VERDICTS, Gate, Verdict
@@ -62,7 +62,8 @@ def _headline(live: list[Row], gate: Gate, exit_code: int) -> str:
     cells = [row.cell for row in live if row.cell]
     routes = list(dict.fromkeys(map(route_name, cells)))
     subject = routes[0] if len(routes) == 1 else "the route under test"
-    other, asked = f"unmodified transformers{_on_models(live)}", "" if gate == "noise" else f" (gate={gate})"
+    references = list(dict.fromkeys(map(reference_name, cells))) or [reference_name({})]
+    other, asked = f"{' or '.join(references)}{_on_models(live)}", "" if gate == "noise" else f" (gate={gate})"
 
     def share(number: int) -> str:
         return (
@@ -100,8 +101,8 @@ def _of_self_test(live: list[Row]) -> Iterator[str]:
 def _failures(live: list[Row], gate: Gate) -> Iterator[str]:
     failing = [row for row in live if fails(row, gate)]
     drifting = [row for row in failing if row.verdict == "drift"]
-    if drifting:
-        places = Counter(map(_place, drifting))
+    if searched := [row for row in drifting if not row.cell.get("reference.server")]:
+        places = Counter(map(_place, searched))
         for place, number in places.most_common(4):
             yield place[0].upper() + place[1:] if len(drifting) == 1 else f"In {count(number, 'cell')}, {place}"
         if len(places) > 4:
@@ -112,7 +113,13 @@ def _failures(live: list[Row], gate: Gate) -> Iterator[str]:
     if others := len(failing) - len(drifting):
         what = "are not bit-equal to" if gate == "exact" else "differ from"
         yield f"In {count(others, 'cell')} the error is only rounding, but the results {what} the reference's."
-    yield from _rule("It fails only where", failing, [row for row in live if passes(row, gate)])
+    passing = [row for row in live if passes(row, gate)]
+    if options := options_of_failures(failing, passing):
+        subject = "cell has" if len(failing) == 1 else "cells have"
+        values = " and ".join(f"{option_name(key)}={value}" for key, value in options.items())
+        yield f"Only the failing {subject} {values}."
+    else:
+        yield from _rule("It fails only where", failing, passing)
 
 
 def _needs_a_hit(said: Parameters) -> bool:
@@ -161,6 +168,8 @@ def _caveats(live: list[Row], gate: Gate) -> Iterator[str]:
     seen = {row.head.get("saw_pictures") for row in live if row.head}
     if passing and False in seen and True not in seen:
         yield "This vision model is untested on pictures: no request had one. The matrix `images` has some."
+    if any(row.cell.get("reference.server") for row in live):
+        yield "This verdict is weaker than an oracle's: it names no cause, and misses a fault that both servers have."
     if weak := sum(map(is_weak, passing)):
         yield f"The pass is weak in {count(weak, 'cell')}: token ids or text alone cannot show a small fault."
 

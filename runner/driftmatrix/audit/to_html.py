@@ -22,6 +22,7 @@ from driftmatrix.audit.glossary import FIRST_DIFFERENCE, RATIO, TERMS
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.pictures import MAP_SCALE
 from driftmatrix.audit.row import fails, live_rows, numbered, passes, tokens_differ
+from driftmatrix.audit.rules import telling_keys
 from driftmatrix.audit.summary import is_self_test, verdict_counts
 from driftmatrix.audit.text import one_line, spans, visible
 from driftmatrix.verdict import FAILS, HOLDS, VERDICTS
@@ -51,6 +52,7 @@ def pieces(audit: Audit) -> Iterator[str]:
     ]
     shared = {
         "axes": [one_line(key) for key in axes.varying],
+        "telling": [axes.varying.index(key) for key in telling_keys(audit.rows, audit.gate) if key in axes.varying],
         "verdicts": VERDICTS,
         "signs": SIGNS,
         "fixed": {one_line(key): one_line(value) for key, value in axes.fixed.items()},

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from driftmatrix.audit.axes import ABSENT, Axes, axes_of
+from driftmatrix.audit.axes import ABSENT, Axes, axes_of, option_name
 from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figures_table, shares_table
 from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.figures import figures
@@ -11,6 +11,7 @@ from driftmatrix.audit.glossary import FIRST_DIFFERENCE, RATIO, STAGE, TERMS
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.modules import CORRECTION, matchings
 from driftmatrix.audit.row import Row, live_rows
+from driftmatrix.audit.rules import telling_keys
 from driftmatrix.audit.summary import is_self_test
 from driftmatrix.audit.terminal import GAP, Screen, column
 from driftmatrix.audit.text import one_line
@@ -27,7 +28,7 @@ def render(audit: Audit, *, colour: bool = False) -> str:
         screen.say(note, style="dim")
     if live:
         screen.blank()
-        _results(screen, axes, live)
+        _results(screen, axes, live, telling_keys(audit.rows, audit.gate))
         _findings(screen, audit)
         _matching(screen, audit)
         _batches(screen, audit)
@@ -45,9 +46,9 @@ def render(audit: Audit, *, colour: bool = False) -> str:
     return str(screen)
 
 
-def _results(screen: Screen, axes: Axes, live: list[Row]) -> None:
+def _results(screen: Screen, axes: Axes, live: list[Row], telling: list[str]) -> None:
     found = [figures(row) for row in live]
-    cells = [column(key, [axes.shown(row, key) for row in live]) for key in axes.varying]
+    cells = [column(option_name(key), [axes.shown(row, key) for row in live]) for key in axes.varying]
     ratios = [
         column("KV\nerror", [one.kv for one in found], right=True),
         column("logits\nerror", [one.logits for one in found], right=True),
@@ -63,7 +64,13 @@ def _results(screen: Screen, axes: Axes, live: list[Row]) -> None:
         *ratios,
         *blame,
     ]
-    screen.table(columns, optional=[*cells, *(one for one in blame if one.name != "stage")])
+    screen.table(
+        columns,
+        optional=[
+            *(one for key, one in zip(axes.varying, cells, strict=True) if key not in telling),
+            *(one for one in blame if one.name != "stage"),
+        ],
+    )
     screen.blank()
     meanings = {**{term: TERMS[term] for term in ("live", "reference", "oracle")}, "first diff": FIRST_DIFFERENCE}
     meanings |= {"error": RATIO} if ratios else {}

@@ -22,11 +22,14 @@ from driftmatrix.checking.searches import Inspected, with_searches
 from driftmatrix.checking.serving import Served, serve
 from driftmatrix.checking.signs import Signs
 from driftmatrix.checking.traffic import summed_up
+from driftmatrix.checking.trusted import check_against_trusted
 from driftmatrix.checking.worst import Kept, keep_worst, looking_ahead
 from driftmatrix.checkpoint.edges import edges_of
 from driftmatrix.errors import RouteError
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.operators import Inspection
+from driftmatrix.models.architecture import own_model
+from driftmatrix.models.own_code import commit_of
 from driftmatrix.models.support import device_name
 from driftmatrix.records.provenance import this_machine
 from driftmatrix.records.types import EdgeRecord, Provenance
@@ -47,6 +50,8 @@ def check_cell(
     inspected: Inspected = lambda _case, _inspection: None,
 ) -> CellResult:
     """`requests` take the place of the route's own. Raises only if the route cannot start, or cannot be read."""
+    if route.cell.reference.server:
+        return check_against_trusted(route, requests)
     route.start(provenance := _provenance(_reference(route)))
     served = serve(route, requests, provenance)
 
@@ -200,6 +205,8 @@ def record_cell(route: Route, keep: Callable[[int, Request, Trace], str]) -> Cel
 def _provenance(reference: ModelReference) -> Provenance:
     cell, provenance = reference.cell, this_machine()
     provenance["revision"] = reference.weights.checkpoint.revision
+    if own := own_model(reference.weights.checkpoint):
+        provenance["packages"]["own code"] = commit_of(reference.weights.checkpoint, own)
     provenance["threads"] = torch.get_num_threads()
     provenance["devices"]["reference"] = device_name(cell.reference_device)
     provenance["precision"] = _precisions(reference)

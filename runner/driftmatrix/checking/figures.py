@@ -10,7 +10,7 @@ from torch import Tensor
 from driftmatrix.checking.runs import Runs
 from driftmatrix.explain.case import Case
 from driftmatrix.judge.divergence import finite
-from driftmatrix.judge.judgement import Yardstick
+from driftmatrix.judge.judgement import Judgement, Yardstick
 from driftmatrix.judge.logits import counted_columns, mean_kl, relative_rms
 from driftmatrix.judge.ratio import Ratio
 from driftmatrix.judge.slots import Slots
@@ -38,8 +38,16 @@ def no_figures(request: Request, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def figures(case: Case, runs: Runs, tokens_equal: bool) -> dict[str, Any]:
-    request, live, expected, judgement = case.request, case.live, case.expected, case.judgement
-    steps, slots, yardstick, tokenizer = judgement.steps, judgement.slots, judgement.yardstick, case.reference.tokenizer
+    measured = measured_figures(case.request, case.live, case.expected, case.judgement, runs, case.reference.tokenizer)
+    is_comparable = tokens_equal and case.route.reruns and bool(case.expected.seconds)
+    return measured | {"divergence": case.divergence, "timings_comparable": is_comparable}
+
+
+def measured_figures(
+    request: Request, live: Trace, expected: Trace, judgement: Judgement, runs: Runs, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """Those that any reference gives."""
+    steps, slots, yardstick = judgement.steps, judgement.slots, judgement.yardstick
     oracle, prompt = yardstick.oracle.logits if yardstick else None, len(request.ids)
     outputs = {trace.text if trace.tokens is None else trace.tokens for trace in runs.distinct}
     own_prefill = [expected.produced.seconds] if expected.produced and expected.produced.seconds else []
@@ -47,7 +55,6 @@ def figures(case: Case, runs: Runs, tokens_equal: bool) -> dict[str, Any]:
         "live": _output(request, live, tokenizer, runs.prefill_seconds, runs.seconds),
         "reference": _output(request, expected, tokenizer, own_prefill, [expected.seconds] * bool(expected.seconds)),
         "oracle_first_token": None if oracle is None else int(oracle[0].argmax()),
-        "divergence": case.divergence,
         "ratios": [_ratio(ratio) for ratio in judgement.ratios],
         "errors": _errors(live.logits, yardstick, slots, prompt, floor=False),
         "floor": _errors(yardstick.floor.logits if yardstick else None, yardstick, slots, prompt, floor=True),
@@ -56,7 +63,6 @@ def figures(case: Case, runs: Runs, tokens_equal: bool) -> dict[str, Any]:
         "kv_map": _kv_map(slots) if slots else None,
         "states": [_state(one) for one in judgement.states],
         "repeats": {"count": len(runs.seconds), "bit_equal": runs.bit_equal, "tokens_equal": len(outputs) == 1},
-        "timings_comparable": tokens_equal and case.route.reruns and bool(expected.seconds),
         "readback": live.readback,
         "served": {**live.served, "retries": runs.retries} if live.served else None,
         "rounding": yardstick.rounding if yardstick else None,

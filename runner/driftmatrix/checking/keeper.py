@@ -42,7 +42,8 @@ class Keeper:
         """A run that was made only to show its activations is kept too, if they were asked for or show a fault."""
         index = self._index(case)
         is_wanted = self.cell.activations is True or inspection.faults or case.judgement.verdict == "drift"
-        if not (self.cell.keep_traces and case.live.activations and is_wanted):
+        keeps = self.cell.keep_traces or (self.cell.engine.is_held and inspection.faults)  # for a reproducer
+        if not (keeps and case.live.activations and is_wanted):
             return {}
         if index not in self._with_activations:
             self.trace(index, case.request, case.live)

@@ -3,16 +3,16 @@
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 from driftmatrix.checking.estimate import estimate
-from driftmatrix.checkpoint.locate import locate
 from driftmatrix.errors import InputError, RouteError
 from driftmatrix.models.support import check_device, check_fp64, check_supported, device_memory
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.checks import check_length, source_of
 from driftmatrix.plan.names import TORCH_PRODUCERS
 from driftmatrix.plan.sizes import check_sizes
+from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records.types import Record
 from driftmatrix.routes import make_route
 from driftmatrix.routes.route import Route
@@ -38,7 +38,7 @@ def preflight(cells: Sequence[Cell], here: bool, fetches: bool = True) -> dict[C
         route = route_of(cell)
         if cell.quant.source:
             route.session.once(("supported", cell.quant.source), partial(check_supported, source_of(cell)))
-        if fetches and (cell.adapter or cell.earlier):
+        if fetches and (cell.adapter or cell.earlier) and not cell.reference.server:
             route.session.once(("fits", cell.earlier), partial(_check_weights, cell, route.session))
         loads[cell] = route.check(here)
         tokens, name = route.longest_prompt()
@@ -51,7 +51,7 @@ def preflight(cells: Sequence[Cell], here: bool, fetches: bool = True) -> dict[C
                 "Remove the key, or give the model as safetensors."
             )
     with suppress(Exception):  # what is wrong with a cell's files is that cell's error
-        if here and fetches and (said := estimate([route_of(cell) for cell in cells])):
+        if here and fetches and (said := estimate([route_of(cell) for cell in cells if not cell.reference.server])):
             print(words(said), file=sys.stderr, flush=True)
     return loads
 
@@ -68,7 +68,9 @@ def still_hold(records: Sequence[Record]) -> list[bool]:
             route = route_of(Cell.of(record["cell"]))
             own, then = [list(one.ids) for one in route.requests()], [one["prompt_ids"] for one in record["requests"]]
             same = own == (then[: len(own)] if route.cell.workload == "single" else then)  # more evidence comes last
-            return same and not route.unread_in_prompts() and route.still_answers(record)
+            return (
+                same and not (route.unread_in_prompts() or route.cell.reference.server) and route.still_answers(record)
+            )
         except (InputError, RouteError):
             return False
 
@@ -76,12 +78,15 @@ def still_hold(records: Sequence[Record]) -> list[bool]:
 
 
 def _routes() -> Callable[[Cell], Route]:
-    @cache
-    def session(model: str, revision: str | None, adapter: str | None) -> Session:
-        check_supported(checkpoint := locate(model, revision, adapter))
-        return Session.of(checkpoint)
+    sessions: dict[Hashable, Session] = {}
 
-    return lambda cell: make_route(cell, session(*cell.weights))
+    def route_of(cell: Cell) -> Route:
+        if cell.weights not in sessions:
+            check_supported(checkpoint := checkpoint_of(cell))
+            sessions[cell.weights] = Session.of(checkpoint)
+        return make_route(cell, sessions[cell.weights])
+
+    return route_of
 
 
 def _check_weights(cell: Cell, session: Session) -> None:

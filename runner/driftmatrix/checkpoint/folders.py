@@ -11,7 +11,7 @@ from driftmatrix.errors import InputError
 from driftmatrix.textfile import read_text
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py")
 
 
 def stamp(paths: list[Path]) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from driftmatrix.checkpoint.adapter import Adapter, find_adapter, locate_adapter
 from driftmatrix.checkpoint.folders import HUB_ID, cached, downloaded, folder_revision, read_config, stamp
@@ -28,6 +28,10 @@ class Checkpoint:
     """The GGUF file, if the model is one. Nothing else in `folder` then belongs to it."""
     adapter: Adapter | None = None
     """The adapter that is applied on top of these weights."""
+    runs_with: Literal["transformers", "own code"] | None = "transformers"
+    """None where a trusted server is the reference, so that only the tokenizer and config.json are read."""
+    dequantized: Path | None = None
+    """A folder with the weights of a quantized model object, which take the place of those in `folder`."""
 
     @property
     def path(self) -> Path:

@@ -45,6 +45,8 @@ class Scheme:
 
 
 def scheme_of(checkpoint: Checkpoint) -> Scheme | None:
+    if checkpoint.dequantized or not checkpoint.runs_with:
+        return None
     if checkpoint.gguf:
         return Scheme("gguf", min(_GGML_BITS.get(one.kind, 2) for one in checkpoint.gguf.tensors.values()), {})
     config = checkpoint.config

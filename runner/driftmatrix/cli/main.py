@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from driftmatrix.audit.text import visible
 from driftmatrix.errors import InputError
 from driftmatrix.secret import forget, known_secrets, secrets_in, struck
 from driftmatrix.streams import forgiving_streams
-from driftmatrix.verdict import BAD_INPUT, GATES, HOLDS, UNCHECKED
+from driftmatrix.verdict import BAD_INPUT, GATES, HOLDS, SKIP, UNCHECKED
 
 HELP = """\
 driftmatrix: is it rounding or a bug, and where?
@@ -37,6 +38,7 @@ A shell value replaces the matrix's axis of that name, and key=a,b makes it an a
 Hydra's flags work too: --cfg job, --info, --config-dir, --hydra-help, hydra/launcher=joblib.
 
 Exit codes: 0 the gate holds, 1 it does not, 2 bad input, 3 could not check.
+With --bisect, for `git bisect run`, 2 and 3 become 125, which skips the commit.
 
 Config groups:
 {groups}
@@ -172,9 +174,25 @@ COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         with forgiving_streams():
-            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+            words = list(sys.argv[1:] if argv is None else argv)
+            return _bisecting(words) if "--bisect" in words else _dispatch(words)
     finally:
         forget()
+
+
+def _bisecting(words: list[str]) -> int:
+    """git reads every code from 1 to 127 as a bad commit, except the one that skips it.
+
+    No cell is taken over from an earlier run, since a commit may change a library that no fingerprint covers.
+    """
+    from driftmatrix.sweep.fingerprint import AFRESH
+
+    os.environ[AFRESH] = os.urandom(8).hex()
+    try:
+        code = _dispatch([word for word in words if word != "--bisect"])
+    finally:
+        del os.environ[AFRESH]
+    return SKIP if code in (BAD_INPUT, UNCHECKED) else code
 
 
 def _dispatch(words: list[str]) -> int:

@@ -15,19 +15,19 @@ from driftmatrix.cli.invocation import Invocation, read_invocation
 from driftmatrix.cli.output import show, tell
 from driftmatrix.cli.planning import plan_alone
 from driftmatrix.errors import InputError
-from driftmatrix.paths import local, without_home
+from driftmatrix.paths import HELD, local, without_home
 from driftmatrix.plan.cell import CELL_KEYS, Cell
 from driftmatrix.plan.declare import Key
 from driftmatrix.plan.keys import KEYS, read_choice
 from driftmatrix.plan.kinds import whole
 from driftmatrix.plan.matrix import Axes
-from driftmatrix.plan.route_options import OPTION_PREFIX
+from driftmatrix.plan.route_options import OPTION_PREFIX, EngineOptions
 from driftmatrix.plan.shell import literal
 from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records.types import Record
 from driftmatrix.repro.folder import PROMPTS, Reproducer, check_folder, write_reproducer
 from driftmatrix.repro.make import as_recorded, prompts_in, shrunk
-from driftmatrix.repro.rerun import as_prompt_file
+from driftmatrix.repro.rerun import as_prompt_file, run_once
 from driftmatrix.routes import make_route
 from driftmatrix.routes.engine.process import EngineProcess
 from driftmatrix.session import Session
@@ -57,7 +57,10 @@ def repro(words: Sequence[str]) -> int:
         torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            found = _made(record, replace(invocation, shell=given), audit.gate, reruns, out, Path(scratch))
+            given_again = replace(invocation, shell=given)
+            found = _from_files(record, given_again, Path(scratch)) or _rerun(
+                record, given_again, audit.gate, reruns, out, Path(scratch)
+            )
         finally:
             EngineProcess.stop()
     write_reproducer(out, found)
@@ -83,15 +86,29 @@ def _chosen(audit: Audit, name: str | None = None) -> Record:
     return row.record
 
 
-def _made(
+def _from_files(record: Record, invocation: Invocation, scratch: Path) -> Reproducer | None:
+    """For a live that cannot be run again. A model object's run keeps the trace in which its module was convicted."""
+    recorded = Cell.of(record["cell"])
+    if not (recorded.file or recorded.engine.is_held or "planted" in record["cell"]):
+        return None
+    cell = recorded.but(**{key: invocation.shell[key][0] for key in invocation.shell if key in CELL_KEYS})
+    source = replace(cell, engine=EngineOptions()) if record["operator"] else None
+    if source and cell.engine.is_held:
+        kept = [name for request in record["requests"] if request["operators"] for name in request["trace_files"]]
+        has_weights = not (cell.quant.source or str(cell.adapter).startswith(HELD))
+        file = str(local(invocation.names[0]) / kept[-1]) if kept and has_weights else None
+        source = replace(source, file=file, recorded=True).but(precision=record["provenance"]["precision"]["floor"])
+    if recorded.file or (source and source.file):
+        _guarded(replace(recorded, engine=EngineOptions()), invocation)
+    is_there = source and source.file and local(source.file).exists()
+    run = run_once(source, Session.of(checkpoint_of(source), scratch)) if source and is_there else None
+    return as_recorded(record, cell, run, tell)
+
+
+def _rerun(
     record: Record, invocation: Invocation, gate: Gate, reruns: int | None, out: Path, scratch: Path
 ) -> Reproducer:
     recorded = Cell.of(record["cell"])
-    if recorded.file or "planted" in record["cell"]:
-        cell = recorded.but(**{key: invocation.shell[key][0] for key in invocation.shell if key in CELL_KEYS})
-        needs_model = record["operator"] and recorded.file
-        session = Session.of(checkpoint_of(cell), scratch) if needs_model else None
-        return as_recorded(record, cell, session, tell)
     axes = _axes(recorded, invocation)
     if prompts := prompts_in(record):
         (scratch / PROMPTS).write_text(as_prompt_file(prompts))
@@ -107,17 +124,21 @@ def _made(
 
 
 def _axes(recorded: Cell, invocation: Invocation) -> Axes:
-    """The recorded cell's keys.
+    """The recorded cell's keys, and those that were given."""
+    values, guarded = recorded.values(), _guarded(recorded, invocation)
+    kept = (key for key in values if recorded.applies(key) and key not in guarded)
+    return {
+        key: [values[key] if key.startswith(OPTION_PREFIX) else read_choice(key, values[key])]
+        for key in kept
+        if key in CELL_KEYS or key.startswith(OPTION_PREFIX)
+    } | invocation.shell
 
-    A record is data that anyone may send, so it can neither run a program nor pick a secret.
-    """
+
+def _guarded(recorded: Cell, invocation: Invocation) -> list[str]:
+    """The cell's keys that run a program or pick a secret. They are never taken from a record."""
     values = {key: value for key, value in recorded.values().items() if recorded.applies(key)}
     guarded = [key for key, value in values.items() if value and key in CELL_KEYS and not CELL_KEYS[key].in_matrices]
-    needed = [key for key in guarded if key not in invocation.shell and key != "engine.python"]
-    if needed:
+    if needed := [key for key in guarded if key not in invocation.shell and key != "engine.python"]:
         words = shlex.join(f"{key}={literal(values[key])}" for key in guarded if key not in invocation.shell)
         raise InputError(f"{needed[0]} is never taken from a record. If you trust it, give it again: add {words}")
-    kept = (key for key in values if key not in guarded and (key in CELL_KEYS or key.startswith(OPTION_PREFIX)))
-    return {
-        key: [values[key] if key.startswith(OPTION_PREFIX) else read_choice(key, values[key])] for key in kept
-    } | invocation.shell
+    return guarded

@@ -88,6 +88,10 @@ class _Fineness(NamedTuple):
 
 FINENESS = _Fineness()
 
+USUAL_ROUNDING = {"bf16": 0.12, "head_fp32": 0.12, "fp16": 0.015, "fp32": 1e-4}
+"""Nats, RMS over the 20 best logprobs: about what each precision costs, where no oracle measures it. Between two
+llama.cpp servers, SmolLM2 has MEASURED (`benchmarks/trusted.py`)."""
+
 ENOUGH = 16
 """This many positions with logits are always enough for a verdict.
 

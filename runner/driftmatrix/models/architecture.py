@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from driftmatrix.checkpoint.locate import Checkpoint
+from driftmatrix.models.own_code import own_class
 from driftmatrix.models.quantized.gguf_config import gguf_config
 
 transformers.logging.set_verbosity_error()
@@ -24,7 +25,8 @@ def config_of(checkpoint: Checkpoint) -> Any:
     """transformers' config without its quantization settings, since weights are dequantized before it gets them."""
     if checkpoint.gguf:
         return gguf_config(checkpoint)
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    kind = own_class(checkpoint, "AutoConfig") or transformers.AutoConfig
+    config = kind.from_pretrained(checkpoint.folder, trust_remote_code=False)
     for holder in (config, config.get_text_config()):
         vars(holder).pop("quantization_config", None)
     if hasattr(config, "rescale_every"):  # RWKV would halve weights in place, which its twins share
@@ -40,6 +42,22 @@ def maker_of(config: Any) -> Any:
     makers = [maker for name in _MAKERS if type(config) in (maker := getattr(transformers, name))._model_mapping]
     named = [maker for maker in makers if maker._model_mapping[type(config)].__name__ in (config.architectures or ())]
     return next(iter(named or makers), None)
+
+
+def own_model(checkpoint: Checkpoint) -> Any:
+    """The class in the checkpoint's own code, if that is to run."""
+    return own_class(checkpoint, *_MAKERS)
+
+
+def skeleton_of(checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
+    """The model without its weights."""
+    config, own = copy.deepcopy(config_of(checkpoint)), own_model(checkpoint)
+    with without_weights(), torch.random.fork_rng([]):
+        return (
+            own._from_config(config, dtype=dtype)
+            if own
+            else maker_of(config).from_config(config, dtype=dtype, **options)
+        )
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Reads one checkpoint's weights into a model."""
 
-import copy
 import gc
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +13,14 @@ from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.checkpoint.scheme import scheme_of
 from driftmatrix.checkpoint.shards import shard_names
 from driftmatrix.errors import RouteError
-from driftmatrix.models.architecture import config_of, maker_of, without_weights
+from driftmatrix.models.architecture import config_of, maker_of, own_model, skeleton_of
 from driftmatrix.models.carrier import Carrier
 from driftmatrix.models.continuation import check_continuation
 from driftmatrix.models.fetching import fetch_weights
 from driftmatrix.models.linear import with_own_linear
 from driftmatrix.models.model import CARRIER, Model
 from driftmatrix.models.outline import learn_carrier
+from driftmatrix.models.own_code import filled
 from driftmatrix.models.parts import NOT_FOR_TEXT, CheckpointParts, Shards, Stored
 from driftmatrix.models.quantized.gguf_tensors import GgufTensors
 from driftmatrix.models.quantized.unpacking import dequantized
@@ -33,7 +33,7 @@ from driftmatrix.models.upcast import Upcast
 class Loader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.scheme = checkpoint, scheme_of(checkpoint)
-        self._checked = False
+        self._folder, self._checked = checkpoint.dequantized or checkpoint.folder, False
         self.lacks: list[str] = []
         """The weights for pictures or sound that the files turned out not to have."""
 
@@ -47,12 +47,12 @@ class Loader:
         checkpoint = self.checkpoint
         if checkpoint.gguf:
             return []
-        if checkpoint.on_hub:
+        if checkpoint.on_hub and not checkpoint.dequantized:
             fetch_weights(checkpoint)
         return self._present()
 
     def _present(self) -> list[Path]:
-        paths = [self.checkpoint.folder / name for name in shard_names(self.checkpoint.folder)]
+        paths = [self._folder / name for name in shard_names(self._folder)]
         return paths if all(path.is_file() for path in paths) else []
 
     @cached_property
@@ -112,9 +112,7 @@ class Loader:
         return dequantized(self.checkpoint, self.scheme, tensors) if self.scheme else tensors
 
     def skeleton(self, dtype: torch.dtype) -> Any:
-        config = copy.deepcopy(config_of(self.checkpoint))
-        with without_weights(), torch.random.fork_rng([]):
-            return maker_of(config).from_config(config, dtype=dtype)
+        return skeleton_of(self.checkpoint, dtype)
 
     def _model(self, module: Any, dtype: torch.dtype) -> Model:
         setattr(module, CARRIER, carrier := self.carrier)
@@ -127,15 +125,22 @@ class Loader:
 
     def _from_pretrained(self, dtype: torch.dtype, widest: Model | None) -> Any:
         checkpoint, config = self.checkpoint, config_of(self.checkpoint)
+        if own_model(checkpoint):
+            module, missing = filled(self.skeleton(dtype), self._tensors())
+            return module, {"missing_keys": missing}
         maker, options = maker_of(config), {"config": config, "dtype": dtype, "output_loading_info": True}
         if self.scheme is None:
-            return maker.from_pretrained(checkpoint.folder, use_safetensors=bool(self.shards) or None, **options)
+            return maker.from_pretrained(self._folder, use_safetensors=bool(self.shards) or None, **options)
         if widest:
             return type(widest.module).from_pretrained(None, state_dict=widest.module.state_dict(), **options)
         kind = maker._model_mapping[type(config)]
         if checkpoint.gguf:
             file = GgufTensors(checkpoint)
             return kind.from_pretrained(None, state_dict=file.read(file.names), **options)
-        tensors = self._unpacked({name: tensor for shard in self.shards for name, tensor in load_file(shard).items()})
         options["config"] = config if kind.config_class is type(config) else config.get_text_config()
-        return kind.from_pretrained(None, state_dict=tensors, **options)
+        return kind.from_pretrained(None, state_dict=self._tensors(), **options)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        if not self.shards:
+            raise RouteError(f"model={self.checkpoint.name} has no .safetensors files. Save it in that format.")
+        return self._unpacked({name: tensor for shard in self.shards for name, tensor in load_file(shard).items()})

@@ -126,7 +126,10 @@ class Model:
         `mask` is `[batch, past + tokens]`, false at pads; or additive, `[batch, 1, tokens, past + tokens]`.
         """
         ids, carrier, stored = ids.to(self.device), self.carrier, getattr(self.module, STORED, None)
-        visit, arguments = Visit(cache, ids, self.aside, stored), {"use_cache": carrier.way != "history"}
+        visit = Visit(cache, ids, self.aside, stored)
+        arguments = (
+            {"use_cache": carrier.way != "history"} if carrier.way != "history" or "use_cache" in self._takes else {}
+        )
         with self.computing(), keeping(keep if isinstance(keep, int) else 1):
             if carrier.way == "history":
                 ids = torch.cat([cache.states[HISTORY].to(ids), ids], dim=1) if visit.past else ids
@@ -142,10 +145,14 @@ class Model:
             given = self._arguments(positions, mask, keep) | ({} if native is None else {self._cache_name: native})
             if self.sight:
                 given |= self.sight.arguments(self.module, self.viewer, self.dtype, ids, visit.past, positions)
-            output = self.module(input_ids=ids, **arguments, **given)
+            output = (
+                self.module(input_ids=ids, **arguments, **given)
+                if "input_ids" in self._takes
+                else self.module(ids, **arguments, **given)
+            )
             visit.reach(self.shape.layers)
             self.keep(output.get(self._cache_name) if carrier.way == "own" else native, cache)
-        logits: Tensor = output.logits
+        logits = logits_in(output)
         if "logits_to_keep" not in self._takes:
             logits = logits[:, -keep:].clone() if isinstance(keep, int) else logits[:, keep]
         return logits.cpu()
@@ -163,6 +170,12 @@ class Model:
         if "logits_to_keep" in self._takes:
             arguments["logits_to_keep"] = keep if isinstance(keep, int) else keep.to(self.device)
         return arguments
+
+
+def logits_in(output: Any) -> Tensor:
+    """A checkpoint's own code may return a tensor or a tuple, where transformers' models return a dict."""
+    found: Tensor = output if isinstance(output, Tensor) else output["logits" if isinstance(output, Mapping) else 0]
+    return found
 
 
 class _Replacing(TorchFunctionMode):

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from driftmatrix.checkpoint.locate import Checkpoint
-from driftmatrix.checkpoint.stated import has_experts, rotary_dim
+from driftmatrix.checkpoint.stated import has_experts, rotary_dim, stated_vocab
 from driftmatrix.errors import InputError, describe
 from driftmatrix.kv.shape import ABSENT, Shape, State
-from driftmatrix.models.architecture import config_of, maker_of, without_weights
+from driftmatrix.models.architecture import config_of, own_model, skeleton_of
 from driftmatrix.models.carrier import HISTORY, Carrier, Path, in_store, leaves, replaced
 from driftmatrix.models.model import CARRIER, Intercepted, Model, OwnCache
 from driftmatrix.models.rope_switch import switch_of
@@ -68,14 +68,17 @@ class _Probe(Intercepted):
 
 
 def learn_carrier(checkpoint: Checkpoint) -> Carrier:
-    config = copy.deepcopy(config_of(checkpoint))
+    if not checkpoint.runs_with:
+        history = (State(HISTORY, (None,), whole=True),)
+        return Carrier(Shape(1, 0, 0, stated_vocab(checkpoint) or 0, 0, (), history, chooses=has_experts(checkpoint)))
+    config, is_own = config_of(checkpoint), bool(own_model(checkpoint))
     try:
-        with without_weights(), torch.random.fork_rng([]):
-            module = maker_of(config).from_config(config, dtype=torch.bfloat16, experts_implementation="eager")
+        module = skeleton_of(checkpoint, torch.bfloat16, experts_implementation="eager")
         for part in module.modules():
             for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(part, name, nn.Parameter(torch.zeros((), dtype=weight.dtype).expand(weight.shape), False))
-        carrier = _first_that_works(module.eval())
+        # A checkpoint's own code was often written for another version's cache, and may misuse this one in silence.
+        carrier = (_without_cache if is_own else _first_that_works)(module.eval())
     except Exception as error:
         raise InputError(
             f"model={checkpoint.name}: driftmatrix could not run it on token ids alone ({describe(error)[:300]}). "
@@ -97,6 +100,10 @@ def _first_that_works(module: Any) -> Carrier:
             continue
         if carrier.shape.plain or ((carrier.places or carrier.shape.attending) and not _hides_states(module)):
             return carrier
+    return _without_cache(module)
+
+
+def _without_cache(module: Any) -> Carrier:
     carrier = _learnt(module, Carrier(_layers_only(module), "history"))
     shape = replace(carrier.shape, states=(State(HISTORY, (None,), whole=True),))
     return replace(carrier, shape=shape, takes_pieces=False, shares_steps=False)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from driftmatrix.models.attention import around_attention
-from driftmatrix.models.model import Model
+from driftmatrix.models.model import Model, logits_in
 
 BEFORE = -1
 """The `layer` of all that comes before the first layer. What comes after the last has the number of layers."""
@@ -286,4 +286,4 @@ class _Tracer(TorchFunctionMode):
         return attend(part, query, *args, **named)
 
     def _finish(self, _root: nn.Module, _args: Any, output: Any) -> None:
-        self._note(self._scopes[0], "logits", output.logits)
+        self._note(self._scopes[0], "logits", logits_in(output))

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -10,13 +11,15 @@ from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.checkpoint.scheme import scheme_of
 from driftmatrix.errors import InputError, describe
 from driftmatrix.extras import install_hint
-from driftmatrix.models.architecture import config_of, maker_of
+from driftmatrix.models.architecture import config_of, maker_of, own_model
 from driftmatrix.models.quantized.gguf_tensors import GgufTensors
 
 _EXTRAS = {"gguf": ("gguf",), "compressed-tensors": ("compressed_tensors",)}
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
+    if not checkpoint.runs_with:
+        return
     if (scheme := scheme_of(checkpoint)) and not all(map(find_spec, _EXTRAS.get(scheme.format, ()))):
         raise InputError(
             f"model={checkpoint.name}: reading {scheme.format} needs more packages. {install_hint(scheme.format)}"
@@ -44,9 +47,13 @@ def _is_pointer(path: Path) -> bool:
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:
     kind, version = checkpoint.config.get("model_type"), f"transformers {transformers.__version__}"
-    if not checkpoint.gguf and (not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING):
-        if checkpoint.config.get("auto_map"):
-            return f"it needs its own modelling code, which is never run, and {version} has no model_type {kind!r}."
+    is_own = bool(own_model(checkpoint))
+    if not (checkpoint.gguf or is_own) and (not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING):
+        if checkpoint.config.get("auto_map") and checkpoint.runs_with == "transformers":
+            return (
+                f"it needs its own modelling code, since {version} has no model_type {kind!r}. If you trust that "
+                "code, add model.remote_code=true."
+            )
         return f"{version} has no model_type {kind!r}. Check config.json, or try a newer transformers."
     try:
         config = config_of(checkpoint)
@@ -62,12 +69,12 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
         return f"{kind} is an encoder-decoder. {instead}"
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return f"{kind} is an encoder. {instead}"
-    return f"{kind} is not a causal language model. {instead}" if maker_of(config) is None else None
+    return f"{kind} is not a causal language model. {instead}" if not is_own and maker_of(config) is None else None
 
 
 def placeholders(checkpoint: Checkpoint) -> dict[int, str]:
     """The token ids that stand for a part of an image, a video or a sound, each with the word for that."""
-    config = config_of(checkpoint)
+    config = config_of(checkpoint) if checkpoint.runs_with else SimpleNamespace(**checkpoint.config)
     named = ((f"{medium}_token_{end}", medium) for medium in ("image", "video", "audio") for end in ("id", "index"))
     return {token: medium for name, medium in named if type(token := getattr(config, name, None)) is int}
 

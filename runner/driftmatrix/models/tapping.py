@@ -79,8 +79,8 @@ class TappedPass:
         if site.port in ("query", "key", "value"):
             self._attention[site.layer, site.port] = site
         elif site.port == "input":
-            hook = part.register_forward_pre_hook(
-                lambda _part, args, named: self._show(site, first_input(args, named)), with_kwargs=True
+            hook = part.register_forward_pre_hook(  # before a floor's own hook, which may quantize the input
+                lambda _part, args, named: self._show(site, first_input(args, named)), with_kwargs=True, prepend=True
             )
             undo.enter_context(hook)
         elif self._is_router_score(site):

@@ -48,7 +48,12 @@ class Tokenizer:
             try:
                 # AutoTokenizer would first read a GGUF file's config in its own way, which fails for some.
                 kind = PreTrainedTokenizerFast if file else AutoTokenizer
-                self._native = kind.from_pretrained(checkpoint.folder, trust_remote_code=False, **file)
+                where, is_trusted = {"revision": checkpoint.revision}, checkpoint.runs_with == "own code"
+                self._native = (
+                    kind.from_pretrained(checkpoint.name, trust_remote_code=True, **where)  # which fetches its code
+                    if is_trusted and checkpoint.on_hub
+                    else kind.from_pretrained(checkpoint.folder, trust_remote_code=is_trusted, **file)
+                )
             except Exception as error:  # each tokenizer class has errors of its own
                 raise InputError(f"model={checkpoint.name}: its tokenizer does not load ({error}).") from None
 

@@ -16,7 +16,7 @@ from driftmatrix.plan.matrix import Axes, Matrix, Point
 from driftmatrix.plan.names import PRESETS, PROMPT_SETS, TEXT_SETS, TURN_TOKENS, TURNS
 from driftmatrix.plan.recordings import recordings
 from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS, goes_to_live
-from driftmatrix.plan.weights import Find, with_base
+from driftmatrix.plan.weights import Find, as_run_by, with_base
 from driftmatrix.secret import sealed
 
 Compose = Callable[[tuple[tuple[str, Any], ...]], Mapping[str, Any]]
@@ -44,7 +44,7 @@ def build_plan(matrix: Matrix, shell: Axes, compose: Compose, count_prompts: Cal
     def added(values: Point) -> Cell:
         cell = Cell.of(values | {key: seal(key, values[key]) for key in sorted(filter(goes_to_live, values))})
         check_values(values)
-        check_cell(cell, find(cell.model, cell.model_revision))
+        check_cell(cell, as_run_by(cell, find(cell.model, cell.model_revision)))
         cells[cell] = None
         if len(cells) > MAX_CELLS:
             raise too_many(f"over {MAX_CELLS:,}")

@@ -19,6 +19,7 @@ from driftmatrix.plan.route_options import (
     FileOptions,
     PrefillOptions,
     ServerOptions,
+    TrustedOptions,
 )
 
 
@@ -35,6 +36,13 @@ class Cell:
     )
     model_revision: str | None = key(
         optional(TEXT), None, "a branch or commit on the hub", means="the cached one, or main", dotted=True
+    )
+    model_remote_code: bool = key(
+        FLAG,
+        False,
+        "run the checkpoint's [own modelling code](models.md#a-checkpoints-own-code) as the reference",
+        in_matrices=False,
+        dotted=True,
     )
     adapter: str | None = key(
         optional(TEXT),
@@ -143,6 +151,7 @@ class Cell:
         "`auto` (if the model would not fit)",
         dotted=True,
     )
+    reference: TrustedOptions = TrustedOptions()
     probes: tuple[str, ...] | Literal["auto"] = key(
         optional(several(choice(PROBES, more="probes")), "auto"),
         "auto",
@@ -246,9 +255,9 @@ class Cell:
         return "auto" if self.finds_precision else self.floor_precision
 
     @property
-    def weights(self) -> tuple[str, str | None, str | None]:
-        """Cells that agree in this have the same weights."""
-        return self.model, self.model_revision, self.adapter
+    def weights(self) -> tuple[object, ...]:
+        """Cells that agree in this have the same weights, and run them with the same code."""
+        return self.model, self.model_revision, self.adapter, self.model_remote_code, bool(self.reference.server)
 
     @property
     def prompt_source(self) -> tuple[object, ...]:

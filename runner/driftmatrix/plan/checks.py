@@ -9,10 +9,11 @@ from driftmatrix.checkpoint.locate import Checkpoint, locate
 from driftmatrix.checkpoint.scheme import scheme_of
 from driftmatrix.checkpoint.stated import position_limit, stated_vocab
 from driftmatrix.errors import InputError
+from driftmatrix.paths import HELD, local
 from driftmatrix.plan.activation_map import read_activation_map
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import GRAPH_PRODUCERS, PRESETS, TURN_TOKENS, TURNS
-from driftmatrix.plan.weights import earlier_of
+from driftmatrix.plan.weights import earlier_of, with_code_of
 
 
 def check_values(values: Mapping[str, Any]) -> None:
@@ -23,6 +24,8 @@ def check_values(values: Mapping[str, Any]) -> None:
         raise InputError(
             "server.url is given but no dialect. Add server=llamacpp, vllm, sglang, furiosa, ollama or openai."
         )
+    if bool(values["reference.server"]) != bool(values["reference.url"]):
+        raise InputError("a trusted server needs both keys. Give reference.server=NAME reference.url=http://host:port.")
     if len(chosen := [f"{key}={values[key]}" for key in ("server", "engine", "file") if values.get(key)]) > 1:
         raise InputError(f"{' and '.join(chosen)} each say what live is. Remove one of them.")
 
@@ -45,6 +48,12 @@ def check_cell(cell: Cell, checkpoint: Checkpoint) -> None:
             raise InputError(
                 f"{key} has no effect with prefill={cell.prefill.name}. Add prefill={producer}, or remove it."
             )
+    if cell.reference.server:
+        _check_trusted(cell, checkpoint)
+    if cell.engine.is_held and not local(f"{HELD}socket").exists():
+        raise InputError(
+            f"engine={cell.engine.name} was an object in a Python process. Call driftmatrix.check on it again."
+        )
     scheme_of(checkpoint)
     if cell.adapter:
         locate_adapter(cell.adapter)
@@ -57,9 +66,25 @@ def check_cell(cell: Cell, checkpoint: Checkpoint) -> None:
         raise InputError(f"probe.prefix holds {max(cell.probe_prefix)}, but ids end at {vocab - 1}. Correct it.")
 
 
+def _check_trusted(cell: Cell, checkpoint: Checkpoint) -> None:
+    if cell.route in ("paged", "kv"):
+        raise InputError(
+            "reference.server judges a server, an engine or a log. Add server=NAME server.url=URL, or engine=FILE:NAME."
+        )
+    if (cell.reference.url, cell.reference.model) == (cell.server.url, cell.server.model):
+        raise InputError("reference.url is server.url, so the server would be held against itself. Give another one.")
+    needing_weights: dict[str, object] = {"quant.source": cell.quant.source, "earlier": cell.earlier, "side": cell.side}
+    needing_weights |= {"workload": cell.workload != "single", "keep_traces": cell.keep_traces}
+    if key := next((key for key, value in needing_weights.items() if value), None):
+        what = "a batch of rollouts" if key == "side" else key
+        raise InputError(f"{what} needs transformers as the reference. Leave it out, or remove reference.server.")
+    if not stated_vocab(checkpoint):
+        raise InputError(f"model={cell.model}: with reference.server, its config.json must state vocab_size.")
+
+
 def source_of(cell: Cell) -> Checkpoint:
     try:
-        return locate(PRESETS.get(name := str(cell.quant.source), name))
+        return with_code_of(cell, locate(PRESETS.get(name := str(cell.quant.source), name)))
     except InputError as error:
         raise InputError(str(error).replace("model=", "quant.source=", 1)) from None
 

@@ -61,8 +61,8 @@ def known_key(given: object, keys: Mapping[str, Key] = KEYS) -> str:
             raise InputError(f"{given}: an engine's option is a Python keyword argument. Use letters, digits and _.")
         return OPTION_PREFIX + option
     name = {field: group for group, field in GROUPS.items()}.get(name, name)
-    if "remote_code" in name:
-        raise InputError(f"{given}: a checkpoint's own code is never run. The model must be one that transformers has.")
+    if "remote_code" in name and name not in keys:
+        raise InputError(f"unknown key {given}. To run a checkpoint's own code, write model.remote_code=true.")
     if name not in keys:
         raise InputError(f"unknown key {given}. {suggest(name, keys)}")
     return name

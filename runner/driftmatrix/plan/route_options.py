@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from driftmatrix.paths import HELD
 from driftmatrix.plan import names
 from driftmatrix.plan.declare import key
 from driftmatrix.plan.kinds import (
@@ -100,6 +101,20 @@ class ServerOptions:
 
 
 @dataclass(frozen=True)
+class TrustedOptions:
+    """A server that stands in for transformers as the reference."""
+
+    server: str | None = key(
+        optional(_DIALECT), None, "the dialect of a [trusted server](servers.md#a-trusted-server-as-the-reference)"
+    )
+    url: str | None = key(optional(URL), None, "its address", secret=True)
+    model: str | None = key(optional(TEXT), None, "the model's name on it", means="the only one that it lists")
+    api_key_env: str | None = key(
+        optional(_VARIABLE), None, "the variable that holds its bearer key", in_matrices=False, secret=True
+    )
+
+
+@dataclass(frozen=True)
 class FileOptions:
     """How to read a dump."""
 
@@ -139,6 +154,8 @@ def goes_to_live(key: str) -> bool:
         "server.url",
         "server.compare_url",
         "server.model",
+        "reference.url",
+        "reference.model",
     )
 
 
@@ -160,6 +177,11 @@ class EngineOptions:
     timeout: float = key(SECONDS, 1800, "seconds for loading it, and for each call")
     options: tuple[tuple[str, Any], ...] = ()
     """The keys `engine.options.NAME`, by NAME."""
+
+    @property
+    def is_held(self) -> bool:
+        """Live is an object in the process that called `driftmatrix.check`."""
+        return bool(self.name and self.name.startswith(HELD))
 
 
 @dataclass(frozen=True)

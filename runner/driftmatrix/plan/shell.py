@@ -4,6 +4,7 @@ import re
 import shlex
 from typing import Any
 
+from driftmatrix.paths import HELD
 from driftmatrix.plan.cell import CELL_KEYS, Cell
 from driftmatrix.plan.keys import show
 from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS
@@ -37,6 +38,10 @@ def unusual_keys(cell: Cell) -> list[str]:
 
 def rerun_command(cell: Cell) -> str:
     named = {*unusual_keys(cell), *filter(cell.applies, _ALWAYS)}
+    if cell.engine.is_held:
+        own = {key: value for key, value in cell.values().items() if key in named - {"engine", "width"}}
+        keywords = (f"{key.replace('.', '_')}={value!r}" for key, value in own.items() if value != f"{HELD}adapter")
+        return f"driftmatrix.check(live, {', '.join(keywords)})"
     words = [f"{key}={literal(value)}" for key, value in cell.values().items() if key in named]
     return shlex.join(
         ["driftmatrix", ROUTE_KEYS[cell.route].command, *filter(None, [cell.file, cell.trainer_file]), *words]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from driftmatrix.checkpoint.adapter import Adapter, locate_adapter
 from driftmatrix.checkpoint.locate import Checkpoint, IsAdapterError, locate
 from driftmatrix.errors import InputError
+from driftmatrix.paths import HELD, local
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.matrix import Point
 from driftmatrix.plan.names import PRESETS
@@ -14,7 +15,21 @@ Find = Callable[[str, str | None], Checkpoint]
 
 
 def checkpoint_of(cell: Cell) -> Checkpoint:
-    return locate(cell.model, cell.model_revision, cell.adapter)
+    return as_run_by(cell, locate(cell.model, cell.model_revision, cell.adapter))
+
+
+def as_run_by(cell: Cell, checkpoint: Checkpoint) -> Checkpoint:
+    """The cell's own checkpoint, with the code that is to run it, and any weights that a model object gave."""
+    saved = local(f"{HELD}weights")
+    return replace(
+        with_code_of(cell, checkpoint), dequantized=saved if cell.engine.is_held and saved.is_dir() else None
+    )
+
+
+def with_code_of(cell: Cell, checkpoint: Checkpoint) -> Checkpoint:
+    if cell.reference.server:
+        return replace(checkpoint, runs_with=None)
+    return replace(checkpoint, runs_with="own code") if cell.model_remote_code else checkpoint
 
 
 def with_base(values: Point, find: Find, trained_on: str | None) -> Point:
@@ -51,7 +66,7 @@ def earlier_of(cell: Cell, own: Checkpoint) -> dict[str, Checkpoint]:
 
     def found(name: str) -> Checkpoint:
         try:
-            return locate(PRESETS.get(name, name))
+            return with_code_of(cell, locate(PRESETS.get(name, name)))
         except IsAdapterError as error:
             return replace(own, adapter=error.adapter)
         except InputError as error:

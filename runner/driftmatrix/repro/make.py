@@ -8,7 +8,6 @@ from pathlib import Path
 from driftmatrix.chat import Chat
 from driftmatrix.errors import InputError
 from driftmatrix.judge.bounds import ENOUGH
-from driftmatrix.paths import local
 from driftmatrix.picture import read_pictures
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import PROMPT_SETS
@@ -16,7 +15,7 @@ from driftmatrix.plan.shell import rerun_command
 from driftmatrix.records.types import Record, RequestRecord
 from driftmatrix.repro.folder import Reproducer, worst_request
 from driftmatrix.repro.module import ModuleCase, module_case
-from driftmatrix.repro.rerun import Rerunner, Run, run_once, symptom, with_workload
+from driftmatrix.repro.rerun import Rerunner, Run, symptom, with_workload
 from driftmatrix.repro.shrink import Prompt, Shrinker, Uncut, Workload
 from driftmatrix.secret import scrubbed
 from driftmatrix.session import Session
@@ -47,13 +46,12 @@ def _prompt(request: RequestRecord) -> Prompt:
     return Uncut(ids, json.dumps({"input_ids": ids, "images": urls})) if urls else ids
 
 
-def as_recorded(record: Record, cell: Cell, session: Session | None, tell: Tell) -> Reproducer:
-    """A file that is still there is judged again, for the tensors of its faulty module."""
-    request, module = worst_request(record), None
+def as_recorded(record: Record, cell: Cell, again: Run | None, tell: Tell) -> Reproducer:
+    """`again` is its file judged once more, for the tensors of the faulty module."""
+    request, module = worst_request(record), _module(again, tell) if again else None
     workload = request and Workload((_prompt(request),), 1, 1, request["live"]["asked"])
-    if session and record["operator"] and cell.file and local(cell.file).exists():
-        module = _module(run_once(cell, session), tell)
     why = "A recording cannot be run again" if cell.file else "The self-test planted this fault"
+    why = "The object was in another process" if cell.engine.is_held else why
     return Reproducer(
         record, cell, record["rerun"], workload, workload, 0, f"{why}, so it was not shrunk.", False, module
     )

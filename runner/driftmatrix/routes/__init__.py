@@ -12,6 +12,7 @@ _MAKERS = {
     "paged": "paged.route:PagedRoute",
     "server": "http.route:ServerRoute",
     "engine": "engine.route:EngineRoute",
+    "held": "engine.held:HeldRoute",
     "traces": "recorded.traces:open_traces",
     "kv": "recorded.kv_file:KvFileRoute",
 }
@@ -19,5 +20,5 @@ _MAKERS = {
 
 def make_route(cell: "Cell", session: "Session") -> "Route":
     """The route that the cell names. Nothing is started or loaded yet."""
-    route: Route = resolve_name(f"{__name__}.{_MAKERS[cell.route]}")(cell, session)
+    route: Route = resolve_name(f"{__name__}.{_MAKERS['held' if cell.engine.is_held else cell.route]}")(cell, session)
     return route

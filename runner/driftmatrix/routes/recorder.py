@@ -18,6 +18,9 @@ import numpy as np
 
 _TOWER = re.compile(r"(^|\.)(vision\w*|visual|\w*projector|connector)\.")
 
+_ADAPTED = re.compile(r"\.(base_layer|lora_\w+|original_module|modules_to_save)(\.|$)")
+"""The parts of a module that peft has wrapped. Only the wrapper's output is the module's."""
+
 
 def as_numpy(array: Any) -> Any:
     """A copy on the host. NumPy has no BF16 or FP8, so such floats are widened, which loses nothing."""
@@ -83,7 +86,7 @@ class _Recorder:
         self._seen: dict[object, Any] = {}
         embedding = _embedding(model)
         for path, part in model.named_modules():
-            if path:
+            if path and not _ADAPTED.search(path):
                 name = path.replace("_orig_mod.", "")  # which torch.compile adds
                 _hook(part, partial(self._enter, name, part is embedding), partial(self._leave, name), undo)
 

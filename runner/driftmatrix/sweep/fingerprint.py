@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import sys
@@ -25,6 +26,8 @@ from driftmatrix.prompts.sources import prompt_path
 from driftmatrix.secret import marks, unsealed
 from driftmatrix.textfile import read_lines
 
+AFRESH = "DRIFTMATRIX_AFRESH"
+"""An environment variable with a token that enters every fingerprint, for a live that may change unseen."""
 _REDIRECTION = re.compile(r">+\s*\S+")  # a file that a shell command writes
 _PICTURE = re.compile(
     r'"(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4}|\\/){1,400}\.(?:png|jpe?g|webp|gif|bmp|tiff?)"', re.IGNORECASE
@@ -48,7 +51,7 @@ def fingerprints(cells: Sequence[Cell]) -> list[str]:
         read += [source_of(cell).revision] if cell.quant.source else []
         read += _other_weights(cell) if cell.adapter or cell.earlier else []
         read += [*pictures(prompt_path(cell.prompts)), *(pictures(local(cell.file or "")) if cell.recorded else ())]
-        read += marks(cell)
+        read += [*marks(cell), *filter(None, [os.environ.get(AFRESH)])]
         return digest([revision(cell.model, cell.model_revision), prompts, *read, *run, *engines(cell.engine)])
 
     return list(map(of, cells))
@@ -92,7 +95,7 @@ def _package(module: str) -> Iterator[Path]:
 
 def _engine_files(engine: EngineOptions) -> Iterator[Path]:
     """The engine's package; or its file, with the modules and packages beside it. And any file that an option names."""
-    if engine.name:
+    if engine.name and not engine.is_held:
         source = engine_source(engine.name).rpartition(":")[0]
         if source.endswith(".py"):
             folder = local(source).parent

@@ -89,11 +89,12 @@ def _unconfirmed(plan: Plan, out: Path, finished: Mapping[Cell, PlannedCell]) ->
     finished = {
         cell: planned
         for cell, planned in finished.items()
-        if ROUTE_KEYS[cell.route].changes_unseen or cell.prompts not in PROMPT_SETS
+        if ROUTE_KEYS[cell.route].changes_unseen or cell.reference.server or cell.prompts not in PROMPT_SETS
     }
     if not finished:
         return set()
-    records = [folder.finished_record(out, planned) for planned in finished.values()]
+    # A record may come from anyone, so the plan says which programs are run.
+    records = [{**(folder.finished_record(out, one) or {}), "cell": one["cell"]} for one in finished.values()]
     try:
         worker = Worker.shared(hardware.environment(plan.settings.threads))
         same = worker.call("recall", records, timeout=max(plan.settings.timeout, 600))

@@ -52,7 +52,7 @@ class Service:
         cell = Cell.of(planned["cell"])
         try:
             checkpoint = checkpoint_of(cell)
-            key = (checkpoint.name, checkpoint.revision, checkpoint.adapter, out)
+            key = (checkpoint.name, checkpoint.revision, cell.weights, checkpoint.adapter, out)
             if self._session is None or self._key != key:
                 self._session = None
                 gc.collect()  # the last model goes before the next one loads

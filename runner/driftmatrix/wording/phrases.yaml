@@ -157,7 +157,28 @@ recorded_only: >-
   Recorded, and not judged. Copy traces/ from the run's folder to any machine, and run: driftmatrix traces
   traces/*.safetensors model={{ model }}{% if adapter %} adapter={{ adapter }}{% endif %} precision={{ precision }}
 
+# A trusted server as the reference
+trusted.within: >-
+  {% if by_choice %}Each token that live chose is the trusted server's best, or as good as tied with it. Live showed only token ids, so a small
+  fault could hide.{% else %}Live's logprobs are {{ nats|number('.2g') }} nats from the trusted server's, which is only rounding.{% endif %}
+trusted.beyond: Live is {{ nats|number('.2g') }} nats from the trusted server, {{ where }}. That is {{ ratio|times }} the floor.
+trusted.doubt: >-
+  Live is {{ nats|number('.2g') }} nats from the trusted server, {{ where }}. That is {{ ratio|times }} the floor, {% if processed %}but its
+  logprobs may be those after the sampler's settings. Send greedy requests.{% elif claimed %}which is too near the bound to call. Raise output.{% else
+  %}but rounding to BF16 could give as much. State live's precision to settle it, as in precision=fp16.{% endif %}
+trusted.unsteady: The trusted server differs from itself by {{ nats|number('.2g') }} nats, so nothing can pass against it.
+trusted.prompt: "Live ran another prompt than the one that was sent: {{ edit }}."
+trusted.output: >-
+  {% if same %}Live's output is the trusted server's. There were no logprobs to compare, so a small fault could hide.{% else %}There are no logprobs
+  to compare, and from the outputs alone rounding cannot be told from a fault.{% endif %}
+note.trusted: >-
+  The floor is {{ floor|number('.2g') }} nats: {% if floor == nats %}the trusted server's own variation{% else %}the usual rounding of {{ (claim or
+  'fp32')|upper }}, as the trusted server {{ 'varies by only ' ~ nats|number('.2g') if nats else 'gives the same logprobs every time' }}{% endif %}.
+note.trusted_sampled: Whether the sampled tokens follow the sampler was not tested.
+
 # Quantization
+note.held_quantized: >-
+  {% if was_read %}The oracle has the object's own weights ({{ name }}), dequantized.{% else %}The object is quantized ({{ name }}).{% endif %}
 off_the_grid: >-
   Live's weights follow a usual grid for quant.weights, but do not meet it. {{ reason }} That is less than the
   quantization's own error, so it may be a fault, or weights that were rounded a little otherwise. Save live's quantized

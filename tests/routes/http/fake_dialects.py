@@ -111,6 +111,13 @@ def completions(fake, body):
     if body.get("return_token_ids") and fake.evidence != "text":
         choice["token_ids"], (reply if chat else choice)["prompt_token_ids"] = tokens, prompt
 
+    if body.get("prompt_logprobs") and fake.evidence == "logprobs":
+        listed = (
+            {str(one): {"logprob": step[one]} for one in [token, *best(step, body["prompt_logprobs"])]}
+            for token, step in fake.scored(prompt, 0)
+        )
+        choice["prompt_logprobs"] = [None, *listed]
+
     def name(token):
         by_id = body.get("return_tokens_as_token_ids") or fake.dialect == "openai"
         return f"token_id:{token}" if by_id else fake.spell([token]).decode(errors="replace")
@@ -161,6 +168,16 @@ def sglang(fake, body):
         meta["output_token_logprobs"] = [[step[token], token, None] for token, step in zip(tokens, steps, strict=True)]
         width = body["top_logprobs_num"]
         meta["output_top_logprobs"] = [[[step[one], one, None] for one in best(step, width)] for step in steps]
+        if (start := body["logprob_start_len"]) >= 0:
+            scored = fake.scored(prompt, start)
+            meta["input_token_logprobs"] = [
+                [None, prompt[start], None],
+                *([step[one], one, None] for one, step in scored),
+            ]
+            meta["input_top_logprobs"] = [
+                None,
+                *([[step[one], one, None] for one in best(step, width)] for _, step in scored),
+            ]
     return reply
 
 

@@ -124,10 +124,11 @@ function drawGrid() {
   replace(byId("grid"), el("table", {}, el("thead", {}, head), el("tbody", {}, rows)));
 }
 
-// It starts on the axis with the most values, crossed with the next one that fills a fair part of the grid.
+// It starts on the axis that the failures follow, or else the one with the most values, crossed with the next one that fills a fair part of the grid.
 function startGrid() {
   const sizes = AXES.map((_, axis) => valuesOf(axis).length);
-  const [down, ...others] = AXES.map((_, axis) => axis).sort((a, b) => sizes[b] - sizes[a]);
+  const tells = (axis) => SHARED.telling.includes(axis);
+  const [down, ...others] = AXES.map((_, axis) => axis).sort((a, b) => tells(b) - tells(a) || sizes[b] - sizes[a]);
   const places = (axis) => new Set(CELLS.map((cell) => JSON.stringify([cell.values[down], cell.values[axis]]))).size;
   const across = others.find((axis) => places(axis) > sizes[down] && 3 * places(axis) > sizes[down] * sizes[axis]) ?? -1;
   const options = (chosen) => AXES.map((key, axis) => el("option", { value: axis, selected: axis === chosen }, key));

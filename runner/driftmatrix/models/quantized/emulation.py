@@ -82,7 +82,7 @@ def emulated(model: Model, claim: Quantization) -> Model:
         assert claim.weights
         weight = getattr(part, name)
         setattr(part, name, changed(weight, partial(claim.weights.of_stored, transposed), weight.dtype))
-    for part in _in_layers(module) if claim.activations else ():
+    for part in (*_in_layers(module), module.get_output_embeddings()) if claim.activations else ():
         part.register_forward_pre_hook(partial(_with_rounded_input, claim))
     if claim.kv:
         setattr(module, STORED, partial(_rounded, claim.kv, claim.per_tensor, False))

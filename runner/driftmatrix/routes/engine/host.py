@@ -18,6 +18,7 @@ import json
 import os
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -83,13 +84,13 @@ def _scalar(node: Any) -> Any:
     return value if isinstance(value, (bool, int, float, str)) else f"<{type(node).__name__}>"
 
 
-class _Host:
+class Host:
     """Serves the messages from driftmatrix, each of which names one of its methods."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, engine: Any = None) -> None:
+        """`engine` is one that is loaded already."""
+        self._source, self._engine = source, engine
         self._class: Any = None
-        self._engine: Any = None
 
     def describe(self) -> dict[str, Any]:
         """Imports the engine. A `missing` entry says what of the source does not exist."""
@@ -114,6 +115,9 @@ class _Host:
 
     def load(self, arguments: dict[str, Any]) -> dict[str, Any]:
         self._engine = self._class(**arguments)
+        return self.loaded()
+
+    def loaded(self) -> dict[str, Any]:
         methods = [name for name in ("generate", "prefill", "resume") if callable(getattr(self._engine, name, None))]
         observable = "generate" in methods and (self._names("activations") or _recorder.models_in(self._engine))
         methods += ["observe"] * bool(observable) + ["images"] * ("generate" in methods and self._names("images"))
@@ -155,23 +159,26 @@ def _imported(where: str) -> Any:
     return _loaded(f"_engine_{path.stem}" if path.stem in sys.modules else path.stem, path)
 
 
+def answer(channel: Connection, host: Host) -> None:
+    """Serves one message. Raises EOFError if the other side has gone."""
+    method, *arguments = receive(channel)
+    try:
+        send(channel, {"result": getattr(host, method)(*arguments)})
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        lines = traceback.format_list([frame for frame in frames if not frame.filename.startswith("<frozen")])
+        said = "".join(traceback.format_exception_only(type(error), error)).strip()
+        send(channel, {"error": said, "traceback": "".join(lines)})
+
+
 def main(descriptor: int, source: str) -> None:
     faulthandler.enable()  # so that a crash in native code says where it was
     os.set_inheritable(descriptor, False)
     sys.argv[1:] = []
-    channel, host = Connection(descriptor), _Host(source)
-    while True:
-        try:
-            method, *arguments = receive(channel)
-        except EOFError:
-            return
-        try:
-            send(channel, {"result": getattr(host, method)(*arguments)})
-        except (Exception, SystemExit) as error:
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-            lines = traceback.format_list([frame for frame in frames if not frame.filename.startswith("<frozen")])
-            said = "".join(traceback.format_exception_only(type(error), error)).strip()
-            send(channel, {"error": said, "traceback": "".join(lines)})
+    channel, host = Connection(descriptor), Host(source)
+    with suppress(EOFError):
+        while True:
+            answer(channel, host)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,13 @@ _QUOTED = 3000
 """Characters of a traceback, or of an engine's last output, that an error keeps."""
 
 
+def failure_in(doing: str, reply: Mapping[str, str]) -> str:
+    return (
+        f"The engine failed in {doing}: {scrubbed(reply['error'])[:_QUOTED]}\n"
+        f"Traceback (most recent call last):\n{scrubbed(reply['traceback'])[-_QUOTED:].rstrip()}"
+    )
+
+
 class EngineProcess:
     _current: ClassVar["EngineProcess | None"] = None
 
@@ -95,10 +102,7 @@ class EngineProcess:
                     f"Raise engine.timeout if it needs longer.{self._last_words()}"
                 )
             elif "error" in reply:
-                failure = (
-                    f"The engine failed in {doing}: {scrubbed(reply['error'])[:_QUOTED]}\n"
-                    f"Traceback (most recent call last):\n{scrubbed(reply['traceback'])[-_QUOTED:].rstrip()}"
-                )
+                failure = failure_in(doing, reply)
             else:
                 return reply["result"]
         EngineProcess.stop()

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,6 +33,14 @@ from driftmatrix.verdict import Basis
 _SHAPING = ("width", "padding", "batch", "context", "block_size", "device")
 """Keys that are not tested unless the engine names them."""
 _METHODS: dict[type, str] = {Prefills: "prefill", Resumes: "resume", Observes: "observe"}
+
+
+class Hosted(Protocol):
+    @property
+    def loaded(self) -> dict[str, Any]:
+        """What the host says of the engine, such as its `methods`."""
+
+    def call(self, doing: str, method: str, *arguments: Any, timeout: float) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,7 @@ class EngineRoute(Route):
 
     def _traces(self, group: Sequence[Request], method: str, *more: Any) -> Exchanges:
         steps, started = max(request.output for request in group), time.perf_counter()
-        images = [[np.asarray(picture.rgb()) for picture in request.pictures] for request in group]
+        images = list(map(self._images, group))
         if any(images) and "images" not in self._methods:
             raise RouteError("The prompt has a picture, and the engine's generate has no argument `images`. Add it.")
         answers = self._call(method, group, *more, steps, *[images] * (method != "resume"))
@@ -123,6 +131,9 @@ class EngineRoute(Route):
             end = first_end(trace.tokens or (), request.stop)
             yield request, trace.head(request.output if end is None else min(end + 1, request.output))
 
+    def _images(self, request: Request) -> Any:
+        return [np.asarray(picture.rgb()) for picture in request.pictures]
+
     def _call(self, method: str, group: Sequence[Request], *more: Any) -> list[Any]:
         prompts = [list(request.ids) for request in group]
         answers = self._process().call(method, "call", method, prompts, *more, timeout=self.cell.engine.timeout)
@@ -131,7 +142,7 @@ class EngineRoute(Route):
             raise wrong(f"What {method} returns", f"a list of {len(group)}, with a dict for each prompt", outline)
         return answers
 
-    def _process(self) -> EngineProcess:
+    def _process(self) -> Hosted:
         return EngineProcess.of(*self._command, self.cell.engine.timeout, self._arguments)
 
     @cached_property

@@ -1,5 +1,6 @@
 """What all dialects share: the clock, the count of retries, the model's name, and keeping the key in."""
 
+import operator
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.answer import Listed
 from driftmatrix.routes.http.adapters import Adapters, ServedAdapter
 from driftmatrix.routes.http.breakdown import up_to_a_breakdown
 from driftmatrix.routes.http.client import Body, Budget, Client, Dropped, Endpoint, TimedOut, Unusable
@@ -82,6 +84,21 @@ class Server(ABC):
         body |= {**(ask.template_options if self.sets_thinking else {}), **ask.adapter_fields}
         answer = self.client.post(style.path, lambda: body, budget)
         return checked(ask, read_text_reply(answer, ask), ended=dig(answer, "choices.0.finish_reason") != "length")
+
+    def _prompt_logprobs(self, ask: Ask, last: int, budget: Budget) -> list[Listed] | None:
+        """The logprobs that the `last` tokens of the prompt had, if the dialect gives a prompt's."""
+        return None
+
+    def prompt_logprobs(self, ask: Ask, last: int) -> list[Listed] | None:
+        def asked() -> list[Listed] | None:
+            try:
+                return self._prompt_logprobs(ask, last, self.client.budget())
+            except Unusable:  # some back ends refuse them
+                return None
+
+        found = self._without_key(asked)
+        is_whole = found and len(found) == last and all(map(operator.contains, found, ask.ids[-last:]))
+        return found if is_whole else None
 
     def find_style(self, ask: Ask) -> Style:
         return self._without_key(lambda: self._find_style(ask))

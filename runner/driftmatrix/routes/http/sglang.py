@@ -3,6 +3,7 @@
 import secrets
 
 from driftmatrix.errors import RouteError
+from driftmatrix.routes.answer import Listed
 from driftmatrix.routes.http.client import Body, Budget
 from driftmatrix.routes.http.fields import dig, id_list, logprobs_by_id, optional, pick, required, with_chosen
 from driftmatrix.routes.http.reply import Ask, Reply, checked, inconsistent
@@ -19,6 +20,17 @@ class SGLang(Server):
             said = dig(answer, "meta_info.finish_reason.message")
             raise RouteError(f"The server gave up on the request: {said}. Look in its log.")
         return checked(ask, read_reply(answer, ask), ended=finish == "stop")
+
+    def _prompt_logprobs(self, ask: Ask, last: int, budget: Budget) -> list[Listed] | None:
+        start = len(ask.ids) - last - 1  # the token at the start gets none
+        answer = self.client.post("/generate", lambda: {**self._body(ask), "logprob_start_len": start}, budget)
+        own, tops = (
+            (optional(answer, f"meta_info.input_{name}_logprobs", list) or [])[-last:] for name in ("token", "top")
+        )
+        return [
+            with_chosen(logprobs_by_id(map(_scored, top or [])), *_scored(one))
+            for one, top in zip(own, tops, strict=False)
+        ]
 
     def front_fields(self) -> Body:
         return {"return_token_ids": True, "repetition_penalty": 1, "cache_salt": secrets.token_hex(16)}

@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-slow lint llama ollama test-llama test-engines test-gpu
+.PHONY: run test test-slow lint llama ollama test-llama test-engines test-gpu test-sim
 
 run: $(VENV)/.run
 	@$(BIN)/driftmatrix quick $(ARGS)
@@ -19,9 +19,13 @@ test-slow: $(VENV)/.test
 test-engines: llama ollama $(VENV)/.engines
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m 'engines or llama' $(ARGS)
 
-# Fails, and does not skip, where torch finds no CUDA device. It downloads no model.
+# Fails, and does not skip, where torch finds no accelerator. It downloads no model, and prints a table for the docs.
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest -s -m gpu $(ARGS)
+
+# The same tests on a simulated second device, which refuses FP64 and any operation that mixes it with the CPU.
+test-sim: $(VENV)/.test
+	DRIFTMATRIX_TEST_DEVICE=sim $(BIN)/python -m pytest -n 2 --dist worksteal -m gpu $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -47,7 +47,7 @@ prefill:
   timeout: 600
 
 reference:
-  device: null       # the cell's
+  device: null       # the cell's; for an engine, a server or a log, a GPU that nothing else uses, if one has room
   width: null
   attention: null    # the model's
   matmul: null       # the bits of torch's own

@@ -46,12 +46,8 @@ _KEYS = {name.replace(".", "_"): name for name in KEYS}
 _scratch = tempfile.TemporaryDirectory()
 
 
-def session(model, adapter=None):
-    return _session(model, adapter)
-
-
 @lru_cache(maxsize=8)
-def _session(model, adapter):
+def session(model, adapter=None):
     return Session.of(locate(model, None, adapter), Path(tempfile.mkdtemp(dir=_scratch.name)), 256)
 
 
@@ -85,7 +81,7 @@ def planned(cell):
 def audit(model, route=None, **keys):
     """The record of one cell. `route(cell, session)` makes a live route in place of the cell's own."""
     cell = make_cell(model, **keys)
-    kept = Session.of(checkpoint_of(cell)) if cell.reference.server else session(model, keys.get("adapter"))
+    kept = Session.of(checkpoint_of(cell)) if cell.reference.server else session(model, *filter(None, [cell.adapter]))
     kept = replace(kept, cleared=Cleared())
     if route is None:
         record = run_cell(planned(cell), kept)

@@ -2,6 +2,9 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run two at a time, and tiny models gain nothing from more
 
+if os.environ.get("DRIFTMATRIX_TEST_DEVICE") == "sim":
+    import tests.second_device  # noqa: F401
+
 from contextlib import nullcontext
 from functools import cache
 

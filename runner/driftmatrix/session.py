@@ -27,6 +27,8 @@ class Session:
     tokenizer: Tokenizer
     reuse: Reuse
     out: Path
+    tokens_count: bool = True
+    """The gate demands equal tokens, so a near tie is worth the cost of decoding up to it."""
     cleared: Cleared = field(default_factory=Cleared)
     _built: dict[Hashable, Any] = field(default_factory=dict)
     _known: dict[Hashable, Any] = field(default_factory=dict)
@@ -37,7 +39,9 @@ class Session:
         return cls(Weights(checkpoint), Tokenizer(checkpoint), Reuse(reuse_mb * 2**20), out)
 
     def reference(self, cell: Cell) -> ModelReference:
-        return ModelReference(cell, self.weights.claimed_by(cell), self.tokenizer, self.reuse, self.out)
+        return ModelReference(
+            cell, self.weights.claimed_by(cell), self.tokenizer, self.reuse, self.out, self.tokens_count
+        )
 
     def earlier(self, cell: Cell) -> dict[str, Weights]:
         """The weights of each member of the cell's `earlier`. An adapter shares the model that is loaded."""
@@ -59,6 +63,12 @@ class Session:
                 f"{name}: the prompt holds {media[token]} placeholders (token id {token}), but not the {media[token]} "
                 f"that live saw there. {mend}"
             )
+
+    def let_go(self) -> None:
+        """Of all that may hold a device's memory. Facts about a model hold that model."""
+        self.weights.forget_all()
+        self.tokenizer.sights.of.cache_clear()
+        self._known.clear()
 
     def built(self, key: Hashable, build: Callable[[], Made]) -> Made:
         """A loaded or compiled graph. Each holds a copy of the weights, so only the latest is kept."""

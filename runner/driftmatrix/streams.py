@@ -1,10 +1,14 @@
 """Standard output and error that never stop a run: the reader may have gone, or the stream never been open."""
 
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any, TextIO
+
+_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def discard(descriptor: int) -> None:
@@ -43,3 +47,18 @@ def forgiving_streams() -> Iterator[None]:
     messages: Any = _Messages(sys.stderr)
     with redirect_stderr(messages):
         yield
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Libraries' warnings and bars stay out of the terminal, also in the processes that are started meanwhile."""
+    added = [name for name in _QUIET if name not in os.environ]
+    os.environ.update({name: _QUIET[name] for name in added})
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+        for name in added:
+            os.environ.pop(name, None)

@@ -122,7 +122,7 @@ def test_a_real_llama_server_has_the_models_front_end_until_it_is_given_another_
     with serving("q8_0") as url:
         record = audit(SMOLLM2, server_url=url, **keys)
     assert (record["verdict"], record["probes"][0]["verdict"]) == ("noise", "noise"), record["probes"]
-    assert "text, chat, ids" in record["probes"][0]["answer"]
+    assert "text, chat, parts, ids" in record["probes"][0]["answer"]
     with serving("q8_0", flags=("--chat-template", "chatml")) as url:
         record = audit(SMOLLM2, server_url=url, **keys)
     assert (record["stage"], "default system prompt is left out" in record["finding"]) == ("input", True)

@@ -132,6 +132,8 @@ def _paired(before: dict[str, Row], after: dict[str, Row]) -> dict[str, Row]:
 def _kept(key: str, value: Value, overlooked: tuple[str, ...]) -> Value:
     if key == "precision" and value == "auto":
         return "bf16"  # the default of the releases that did not find it
+    if key == "reference.device" and value == "cpu":
+        return None  # which now looks for a GPU first
     if key == "file" and key not in overlooked:
         return PurePath(str(value)).name
     return None if key in overlooked or (OPTION_PREFIX in overlooked and key.startswith(OPTION_PREFIX)) else value

@@ -42,6 +42,12 @@ def judged_against(live: Sequence[Row]) -> Iterator[str]:
     yield from [f"Live was judged against the rounding of {'; and of '.join(parts)}."] * bool(parts)
 
 
+def found_gpus(live: Sequence[Row]) -> Iterator[str]:
+    heads = (row.head for row in live if row.head and row.cell.get("reference.device") is None)
+    if used := sorted({head["provenance"]["devices"].get("reference", "cpu") for head in heads} - {"cpu"}):
+        yield f"The reference ran on {' and '.join(used)}, which nothing else used. reference.device=cpu keeps it off."
+
+
 def sharpest(passing: Sequence[Row]) -> Iterator[str]:
     """The range of the cells' sharpness for one kind of fault, which is the attention's wherever a cell has that."""
     found = [one for row in passing if row.head and (one := row.head["sharpness"])]

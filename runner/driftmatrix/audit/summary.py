@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from driftmatrix.audit.axes import option_name, reference_name, route_name
-from driftmatrix.audit.reach import judged_against, sharpest, unreached_edges
+from driftmatrix.audit.reach import found_gpus, judged_against, sharpest, unreached_edges
 from driftmatrix.audit.row import Row, fails, is_weak, live_rows, passes, requests_of, tokens_differ
 from driftmatrix.audit.rules import options_of_failures, separating
 from driftmatrix.audit.text import count, one_line
@@ -36,6 +36,7 @@ def summarise(rows: Sequence[Row], gate: Gate, exit_code: int, earlier_failures:
             *_gaps(live, gate),
             *_caveats(live, gate),
             *judged_against(live),
+            *found_gpus(live),
         )
         if exit_code == HOLDS:
             found = (*unreached_edges(live), *found, *sharpest(live))

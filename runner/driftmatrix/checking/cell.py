@@ -9,9 +9,11 @@ from itertools import islice
 
 import torch
 
+from driftmatrix import progress
 from driftmatrix.checking.batch import Batch
 from driftmatrix.checking.findings import Finding, failure
 from driftmatrix.checking.more import with_more_evidence
+from driftmatrix.checking.placing import make_way, placed
 from driftmatrix.checking.pool import Pool
 from driftmatrix.checking.precision import at_lives_precision
 from driftmatrix.checking.quantization import quantized, with_quantization
@@ -52,8 +54,20 @@ def check_cell(
     """`requests` take the place of the route's own. Raises only if the route cannot start, or cannot be read."""
     if route.cell.reference.server:
         return check_against_trusted(route, requests)
+    make_way(route)
+    progress.begin("running live")
     route.start(provenance := _provenance(_reference(route)))
     served = serve(route, requests, provenance)
+    progress.begin("loading the reference")
+    route = placed(
+        route,
+        lambda: (
+            max((len(one.ids) + one.output for one, _ in served.runs()), default=0)
+            if not route.offers(HoldsRollouts)
+            else 0
+        ),
+    )
+    provenance["devices"]["reference"] = device_name(route.cell.reference_device)
 
     def check(held: Route, signs: Signs) -> CellResult:
         # What the reference decodes from a file's cache depends on the precision.
@@ -68,6 +82,7 @@ def _checked(cases: "_Cases", served: Served, provenance: Provenance) -> CellRes
     route = cases.route
     reference = _with_found_grid(cases.reference, route, served)
     batch = Batch(rollouts, reference, route.session) if (rollouts := route.offers(HoldsRollouts)) else None
+    progress.begin("judging")
     kept = batch.kept if batch else keep_worst(served, reference, cases.pool)
     reference = replace(_sized(reference, route, kept), requests=kept.read)
     cases = replace(cases, reference=reference)
@@ -76,6 +91,7 @@ def _checked(cases: "_Cases", served: Served, provenance: Provenance) -> CellRes
     results = with_more_evidence(route, results, cases.pool, cases.checked) if served.may_ask_for_more else results
     results = batch.judged(results) if batch else [cases.pool.added_to(result) for result in results]
     results, traffic_notes = summed_up(served.traffic, route, results, partial(judge_against, reference))
+    progress.begin("searching")
     results = with_searches(
         results, cases.worst_runs, cases.judged, cases.saw_modules, batch.unlisted() if batch else ()
     )
@@ -83,6 +99,7 @@ def _checked(cases: "_Cases", served: Served, provenance: Provenance) -> CellRes
     notes = [*route.notes(), *traffic_notes, *filter(None, [served.no_room])]
     notes += [state("note.streamed")] * reference.cannot_decode
     provenance = provenance | {"precision": provenance["precision"] | _precisions(reference) | quantized(reference)}
+    provenance["precision"] |= {"first differences": "forced"} if reference.large and not reference.settles_ties else {}
     not_applied, read = (
         (*route.not_applied, *["input"] * bool(served.no_room)),
         len(results) + kept.others.total() + kept.unlisted,
@@ -115,7 +132,8 @@ class _Cases:
 
     def checked(self, runs: Mapping[Request, Runs]) -> list[RequestResult]:
         self._sent_with.update(dict.fromkeys(runs, (list(runs), {})))
-        return [self._one_checked(*one) for one in looking_ahead(self.reference, runs.items())]
+        ahead = progress.counted(looking_ahead(self.reference, runs.items()), "request", len(runs))
+        return [self._one_checked(*one) for one in ahead]
 
     def saw_modules(self, case: Case, inspection: Inspection) -> dict[str, object] | None:
         self.signs.see_modules(case, inspection)

@@ -102,4 +102,4 @@ def _torch_devices(cell: Cell) -> list[tuple[str, str]]:
     """A route that is not ours gets `device` to make of what it will."""
     keys = ["device"] * cell.applies("prefill") + ["reference.device"]
     keys += ["prefill.device"] * (cell.applies("prefill") and cell.prefill.name in TORCH_PRODUCERS)
-    return [(key, cell.value(key)) for key in keys]
+    return [(key, cell.value(key)) for key in keys if cell.value(key)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from driftmatrix.errors import RouteError
 from driftmatrix.kv.spool import spooled
+from driftmatrix.progress import counted
 from driftmatrix.routes.route import Route
 from driftmatrix.trace import Request, Trace
 from driftmatrix.trace.sites import same_answer, same_trace
@@ -38,7 +39,7 @@ def run_live(route: Route, requests: Sequence[Request]) -> dict[Request, Runs]:
     runs, repeats, failure = {request: Runs() for request in requests}, route.cell.repeats, None
     try:
         for _ in range(repeats):
-            for request, trace in route.serve(requests):
+            for request, trace in counted(route.serve(requests), "answer", len(requests)):
                 if request not in runs:
                     raise RouteError(f"Live answered a request that was not sent, named {request.name}.")
                 runs[request].add(trace, route.session.out)

@@ -95,9 +95,7 @@ def range_end(start: int) -> int:
 def surveyed(route: HoldsRollouts, reference: ModelReference) -> Survey:
     survey, settings, total = Survey(), route.settings, route.count
     scored = scored_logits(reference, [reference.oracle_model(), reference.floor_model()], route.rollouts())
-    for number, (one, (oracle, floor)) in enumerate(
-        counted(scored, str(reference.cell.file), "rollout", total, delay=0)
-    ):
+    for number, (one, (oracle, floor)) in enumerate(counted(scored, "rollout", total)):
         values = [one.values(side) for side in one.logprobs]
         mismatch = (values[0] - values[-1]).abs().nan_to_num(_LOST, _LOST)
         survey.longest = max(survey.longest, one.scored[-1])

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 
+from driftmatrix import progress
 from driftmatrix.checking.figures import measured_figures
 from driftmatrix.checking.findings import Finding, failure
 from driftmatrix.checking.result import CellResult, RequestResult, severity
@@ -16,7 +17,6 @@ from driftmatrix.errors import RouteError
 from driftmatrix.judge.caveats import with_caveats
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.judge.trusted import Variation, differences, judge_by_trusted
-from driftmatrix.progress import counted
 from driftmatrix.records.provenance import this_machine
 from driftmatrix.routes.http.trusted import Scores, TrustedServer
 from driftmatrix.routes.route import Route
@@ -39,14 +39,16 @@ def check_against_trusted(route: Route, requests: Sequence[Request] | None) -> C
     provenance["server"] |= {f"reference.{name}": fact for name, fact in trusted.items()}
     if scorer.server.form != "ids" and route.reruns:
         requests = [route.sendable(scorer.server.sendable(one)) for one in requests or route.requests()]
+    progress.begin("running live")
     served = serve(route, requests, provenance)
+    progress.begin("judging")
     ways = [scorer.other_ways(one, runs.distinct[0]) for one, runs in islice(served.runs(), _REQUESTS) if runs.distinct]
     reported = route.own_precision(provenance)
     claim = cell.precision if not cell.finds_precision else reported[0] if reported else None
     gaps = ([gap for one in way for gap in one] for way in zip(*ways, strict=True))
     variation = Variation.of(gaps, claim, route.session.weights.shape.chooses)
     results, verdicts = list[RequestResult](), Counter[str]()
-    for request, runs in counted(served.runs(), "scoring on the trusted server", "request"):
+    for request, runs in progress.counted(served.runs(), "request", sum(1 for _ in served.runs())):
         results.append(result := _checked(request, runs, scorer, variation))
         verdicts[result.verdict] += 1
         if served.is_recording:

@@ -14,16 +14,19 @@ from driftmatrix.checking.serving import Served
 from driftmatrix.judge.judgement import Judgement
 from driftmatrix.judge.tokens import first_difference
 from driftmatrix.progress import counted
-from driftmatrix.reference.forcing import in_batches
+from driftmatrix.reference.forcing import Prefixes, in_batches
 from driftmatrix.reference.judging import judge_against
 from driftmatrix.reference.reference import LARGE, ModelReference
 from driftmatrix.reference.reuse import Reuse
+from driftmatrix.reference.stand_in import SAMPLE, StandIn, may_stand_in, needs_its_floor
 from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request, Trace
 from driftmatrix.verdict import VERDICTS, Verdict
 
 KEPT = 20
 """How many of a recording's requests are explained and written down."""
+_MANY = 64
+"""From so many requests on, a sample of them sizes a stand-in for the floor."""
 _REUSED = 64 * 2**20  # bytes: enough for one request's second look, and no two requests share a prompt's work
 
 
@@ -68,18 +71,19 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
     if not served.is_recording or len(first) <= KEPT:
         return Kept(dict(first), longest=max((_read(*one) for one in first), default=0))
     lengths, pictured = zip(*((_read(*one), bool(one[0].pictures)) for one in served.runs()), strict=True)
-    reference = replace(reference.for_tokens(LARGE), reuse=Reuse(_REUSED), requests=(total := len(lengths)))
+    reference = replace(
+        reference.for_tokens(LARGE), reuse=Reuse(_REUSED), requests=(total := len(lengths)), prefixes=Prefixes()
+    )
     worst: list[tuple[Severity, int, Request, Runs, Judgement, bool]] = []
     others: Counter[tuple[Verdict, str, bool]] = Counter()
     parting: tuple[Request, Runs] | None = None
     failed: list[RequestResult] = []
-    entries = counted(served.runs(), str(reference.cell.file), "request", total, delay=0)
-    for number, (request, runs) in enumerate(looking_ahead(reference, entries)):
-        try:
-            judgement = judge_against(reference, request, runs.distinct[0], stepwise=False)
-        except Exception as error:
+    for number, (request, runs, judgement) in enumerate(
+        counted(_judged(reference, served.runs(), total), "request", total)
+    ):
+        if isinstance(judgement, Exception):
             others["error", "text", False] += bool(failed)
-            failed = failed or [RequestResult(request).adding(failure(error))]
+            failed = failed or [RequestResult(request).adding(failure(judgement))]
             continue
         light, parts = replace(judgement, yardstick=None, slots=None), _parts(runs.distinct[0], judgement)
         heapq.heappush(worst, (severity(judgement), -number, request, runs, light, parts))
@@ -94,6 +98,37 @@ def keep_worst(served: Served, reference: ModelReference, pool: Pool) -> Kept:
     return Kept(dict([*kept, *filter(None, [parting])]), others, tuple(failed), max(lengths), any(pictured))
 
 
+def _judged(
+    reference: ModelReference, entries: Iterator[tuple[Request, Runs]], total: int
+) -> Iterator[tuple[Request, Runs, Judgement | Exception]]:
+    """Each request with its judgement. After a healthy sample, only those that stand out get a floor of their own."""
+
+    def judged(against: ModelReference, request: Request, runs: Runs) -> Judgement | Exception:
+        try:
+            return judge_against(against, request, runs.distinct[0], stepwise=False)
+        except Exception as error:
+            return error
+
+    sample: list[StandIn | None] = []
+    samples = total >= _MANY and not reference.settles_ties  # equal tokens can be told only from the floor itself
+    for request, runs in looking_ahead(reference, islice(entries, SAMPLE if samples else None)):
+        yield request, runs, (judgement := judged(reference, request, runs))
+        sample.append(StandIn.of(judgement) if isinstance(judgement, Judgement) and samples else None)
+    quick = replace(reference, stand_in=StandIn.usual(sample))  # the two share the passes that they have made
+    for batch in in_batches(entries, lambda pair: pair[0], reference.shape.vocab):
+        quick.look_ahead((request, runs.distinct[0]) for request, runs in batch)
+        first = [
+            judged(quick, *one) if quick.stand_in and may_stand_in(one[0], one[1].distinct[0]) else None
+            for one in batch
+        ]
+        first = [one if isinstance(one, Judgement) and not needs_its_floor(one) else None for one in first]
+        reference.look_further(
+            (request, runs.distinct[0]) for (request, runs), one in zip(batch, first, strict=True) if not one
+        )
+        for (request, runs), one in zip(batch, first, strict=True):
+            yield request, runs, one or judged(reference, request, runs)
+
+
 def _read(request: Request, runs: Runs) -> int:
     """The last token is never fed."""
     outputs = (request.output if trace.tokens is None else len(trace.tokens) for trace in runs.distinct)
@@ -102,5 +137,7 @@ def _read(request: Request, runs: Runs) -> int:
 
 def _parts(trace: Trace, judgement: Judgement) -> bool:
     """Whether the reference, forced along live's tokens, would have chosen another somewhere."""
-    logits = judgement.yardstick.floor.logits if judgement.yardstick else None
+    if not (yardstick := judgement.yardstick):
+        return False
+    logits = (yardstick.floor if yardstick.floor.kv else yardstick.oracle).logits  # a stand-in has no say
     return logits is not None and first_difference(trace.tokens or (), logits.argmax(-1).tolist()) is not None

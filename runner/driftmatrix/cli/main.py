@@ -12,7 +12,7 @@ from pathlib import Path
 from driftmatrix.audit.text import visible
 from driftmatrix.errors import InputError
 from driftmatrix.secret import forget, known_secrets, secrets_in, struck
-from driftmatrix.streams import forgiving_streams
+from driftmatrix.streams import forgiving_streams, quiet_libraries
 from driftmatrix.verdict import BAD_INPUT, GATES, HOLDS, SKIP, UNCHECKED
 
 HELP = """\
@@ -173,7 +173,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        with forgiving_streams():
+        with forgiving_streams(), quiet_libraries():
             words = list(sys.argv[1:] if argv is None else argv)
             return _bisecting(words) if "--bisect" in words else _dispatch(words)
     finally:

@@ -97,7 +97,7 @@ class _Search:
         clues = Clues(case, self.evidence, Effort.DRIFT if is_over else Effort.SLIGHT, failures=self.failures)
         least = PROJECTION.fall if is_over else fall_under_the_bounds(self.evidence, has_witnesses=False)
         with noting(self.failures), case.reference.weights.staying_wide():
-            for proposal in counted(PICTURES.hypotheses(clues), "trying faults of pictures", "fault"):
+            for proposal in counted(PICTURES.hypotheses(clues), "fault of pictures"):
                 is_filter = isinstance(proposal, Hypothesis) and getattr(proposal.found, "kind", "") == "image.filter"
                 explained = [fit for fit in found if fit.remainder and fit.remainder.ratio < _AS_HEALTHY]
                 if any(fit.fall > PROJECTION.decisive or not is_filter for fit in explained):  # filters are all alike
@@ -136,7 +136,7 @@ class _Search:
 
     def _in_every_layer(self, clues: Clues, causes: Iterable[Cause]) -> list[Found]:
         screening = Screening(clues, self.evidence, self._glance, self._glance.is_cheap, self._phases)
-        return list(filter(self._is_clear, screening.search(causes, "screening known faults")))
+        return list(filter(self._is_clear, screening.search(causes)))
 
     @cached_property
     def _glance(self) -> Glance:
@@ -200,7 +200,7 @@ class _Search:
         with suppress(NoLayoutError):
             screen = LayerScreen(self._pointing.slopes[0], case.layered)
             screening = Screening(clues, self.evidence, screen, self._glance.is_cheap, [None])
-            found = screening.search([cause for cause in _CAUSES if cause.in_module], "screening the suspects")
+            found = screening.search([cause for cause in _CAUSES if cause.in_module])
             return list(filter(self._is_clear, found))
         return []
 

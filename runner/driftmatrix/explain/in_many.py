@@ -25,7 +25,7 @@ def search_many(evidence: Many, failures: list[str]) -> list[Fit]:
     clues = Clues(case, evidence, Effort.DRIFT if is_over else Effort.SLIGHT, failures=failures)
     fits: list[Fit] = []
     with case.reference.weights.staying_wide():
-        for proposal in counted(_proposals(clues, evidence, fits), "trying other weights", "fault"):
+        for proposal in counted(_proposals(clues, evidence, fits), "other weights, try"):
             with noting(failures):
                 for fit in tried(clues, proposal):
                     assert fit.hypothesis.change

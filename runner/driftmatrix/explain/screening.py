@@ -75,16 +75,16 @@ class Screening:
     phases: Sequence[Phase]
     """The phases that a fault may be confined to, the likeliest first. None stands for both."""
 
-    def search(self, causes: Iterable[Cause], doing: str) -> list[Found]:
-        """The confirmed hypotheses of these causes. `doing` labels the progress bar."""
+    def search(self, causes: Iterable[Cause]) -> list[Found]:
+        """The confirmed hypotheses of these causes."""
         with self.clues.case.reference.weights.staying_wide():
-            return self._in_each_phase([one for cause in causes for one in self._candidates(cause)], doing)
+            return self._in_each_phase([one for cause in causes for one in self._candidates(cause)])
 
-    def _in_each_phase(self, candidates: list[Candidate], doing: str) -> list[Found]:
+    def _in_each_phase(self, candidates: list[Candidate]) -> list[Found]:
         found: list[Found] = []
         for phase in self.phases:
             varied = {self._in_phase(one, phase): one for one in candidates}
-            ranked = self._ranked([one for one in varied if one], doing)
+            ranked = self._ranked([one for one in varied if one])
             is_cheap = self.is_cheap and not self.clues.case.reference.weights.streamed
             counts = [count if phase == self.phases[0] else math.ceil(count / 3) for count in _TRIALS[is_cheap]]
             kinds = ([pair for pair in ranked if isinstance(pair[1].proposal, kind)] for kind in (Hypothesis, Family))
@@ -142,11 +142,11 @@ class Screening:
         # The first is next to the model's value. A whole pass shows so small a change truly, and an excerpt does not.
         return starts[:3] if self.is_cheap or family.change(starts[0]).far else starts[1:3]
 
-    def _ranked(self, candidates: list[Candidate], doing: str) -> list[tuple[float, Candidate]]:
+    def _ranked(self, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
         """Those with promise, the most promising first. A family is made to start from its best value."""
         changes = [change for one in candidates for change in self._changes(one)]
         size = 1 if self.clues.case.reference.weights.stays_wide else 64
-        for start in counted(range(0, len(changes), size), doing, "fault" if size == 1 else "batch"):
+        for start in counted(range(0, len(changes), size), "known fault" if size == 1 else "batch of known faults"):
             with noting(self.clues.failures):
                 self.screen.look_ahead(changes[start : start + size])
         ranked = []
@@ -163,7 +163,7 @@ class Screening:
         least = 0.0
         if not self.clues.case.reference.weights.stays_wide:
             self.evidence.look_ahead(self._changes(one)[0] for _, one, _ in ranked)
-        for promise, one, unconfined in counted(ranked, "trying the likeliest", "fault"):
+        for promise, one, unconfined in counted(ranked, "likely fault"):
             if promise < least:
                 break
             with noting(self.clues.failures):

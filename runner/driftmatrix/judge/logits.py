@@ -108,21 +108,27 @@ def _logprob_error(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One step's error, floor and size, in nats."""
     ids, ours = list(listed), torch.tensor(list(listed.values()), dtype=torch.float64)
-    truth, theirs = (logits.double().log_softmax(-1) for logits in (oracle, reference))
-    error, normaliser = ours - truth[ids], normaliser_error(reference)
+    (total, squares), (their_total, _) = _totals(oracle), _totals(reference)
+    truth, theirs = oracle[ids].double() - total, reference[ids].double() - their_total
+    error, normaliser = ours - truth, normaliser_error(reference)
     is_few = len(ids) < _FEW_LOGPROBS
     # The normaliser moves all of a step's logprobs alike. Forgiving that alone keeps their differences sharp.
     allowed = BOUNDS["logits"] * normaliser
     error = error if is_few else error - error.mean().clamp(-allowed, allowed)
-    error, floor, size = measure(error, (theirs - truth)[ids], oracle[ids].double(), dtype)
+    error, floor, size = measure(error, theirs - truth, oracle[ids].double(), dtype)
     if not is_few:
         return error, floor, size
     # So few values are a poor sample of the floor. Errors of the usual size in every logit would move them this far:
     leading = oracle.topk(min(_CONTENDERS, len(oracle))).indices
-    chances = truth.exp()
-    leverage = (1 - 2 * chances[ids] + chances.square().sum()).mean().clamp(min=0).sqrt()
+    leverage = (1 - 2 * truth.exp() + squares).mean().clamp(min=0).sqrt()
     expected = _floor(oracle[leading], reference[leading], dtype) * leverage
     return error, torch.maximum(floor, expected).hypot(normaliser), size
+
+
+def _totals(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The logarithm of softmax's denominator, and the sum of the squared probabilities."""
+    terms = logits.to(torch.float64, copy=True).sub_(best := logits.max().double()).exp_()
+    return (total := terms.sum()).log() + best, terms @ terms / total**2
 
 
 def normaliser_error(logits: Tensor) -> Tensor:
@@ -135,10 +141,16 @@ def normaliser_error(logits: Tensor) -> Tensor:
     return (running.double() / terms.double().sum(-1)).log().abs()
 
 
-def leading_floor(oracle: Tensor, reference: Tensor, dtype: torch.dtype) -> Tensor:
-    """The floor among each step's leading tokens, at the step where it is worst."""
+def leading_floors(oracle: Tensor, reference: Tensor, dtype: torch.dtype) -> Tensor:
+    """The floor among each step's leading tokens."""
     best, ids = oracle.topk(min(_CONTENDERS, oracle.shape[-1]))
-    return max(_floor(row, theirs, dtype) for row, theirs in _counted_rows(best, reference.gather(1, ids), vocab=None))
+    rows = _counted_rows(best, reference.gather(1, ids), vocab=None)
+    return torch.stack([_floor(row, theirs, dtype) for row, theirs in rows])
+
+
+def leading_floor(oracle: Tensor, reference: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same, at the step where it is worst."""
+    return leading_floors(oracle, reference, dtype).max()
 
 
 def choice_ratio(

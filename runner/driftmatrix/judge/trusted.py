@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from driftmatrix.judge.bounds import BOUNDS, ENOUGH, USUAL_ROUNDING
+from driftmatrix.judge.bounds import BETWEEN_SERVERS, BOUNDS, ENOUGH, USUAL_ROUNDING
 from driftmatrix.judge.judgement import Judgement, evidence_in, prompt_change
 from driftmatrix.judge.logits import Steps, first_not_greedy
 from driftmatrix.judge.logprobs import Excerpt, logprobs_of
@@ -90,6 +90,7 @@ def judge_by_trusted(request: Request, live: Trace, own: Trace, scores: Scores, 
             live.tokens == own.tokens if live.tokens and own.tokens else live.text and live.text == own.text
         )
         return Judgement("noise" if is_same else "inconclusive", state("trusted.output", same=bool(is_same)), evidence)
+    ratios = [replace(ratios[0], allowance=BETWEEN_SERVERS if variation.floor == variation.size else 1.0)]
     return Judgement(*_weighed(ratios[0], len(gaps), request, variation), evidence, ratios=ratios, steps=steps)
 
 
@@ -117,13 +118,17 @@ def _weighed(ratio: Ratio, count: int, request: Request, variation: Variation) -
     if variation.size > _CEILING:
         return "inconclusive", state("trusted.unsteady", nats=variation.size)
     if ratio.within:
-        if 0 < count < ENOUGH and ratio.high > BOUNDS["logits"]:
+        if 0 < count < ENOUGH and ratio.high > ratio.bound:
             return "inconclusive", state("few_positions", count=count, enough=ENOUGH)
         return "noise", state("trusted.within", **facts, by_choice=not count)
     sampler = request.declared
     may_be_processed = bool(
         count and sampler and (sampler.temperature not in (0, 1) or sampler.top_k or sampler.top_p < 1)
     )
-    if ratio.low > ratio.bound * variation.doubt and not may_be_processed and (count or not variation.robust):
+    if (
+        ratio.low > max(ratio.bound, BOUNDS[ratio.name] * variation.doubt)
+        and not may_be_processed
+        and (count or not variation.robust)
+    ):
         return "drift", state("trusted.beyond", **facts)
     return "inconclusive", state("trusted.doubt", **facts, processed=may_be_processed, claimed=bool(variation.claim))

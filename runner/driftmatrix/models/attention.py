@@ -1,9 +1,7 @@
 """A model with another attention kernel: one of transformers' own, or the one that live routes decode with."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,8 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from driftmatrix.models.long_attention import mask_by, part_of
 from driftmatrix.models.model import Model
 
 FOLD_FROM = 1024
@@ -36,7 +34,7 @@ def _folded(
 
 
 AttentionInterface.register("driftmatrix_sdpa", _folded)
-AttentionMaskInterface.register("driftmatrix_sdpa", sdpa_mask)
+AttentionMaskInterface.register("driftmatrix_sdpa", partial(mask_by, sdpa_mask))
 
 
 def with_kernel(model: Model, kernel: str) -> Model:
@@ -69,37 +67,9 @@ def token_by_token(
     query, key, value, mask = (*given[:3], given[3] if given[3:] else named.pop("attention_mask", None))
 
     def rows(start: int, stop: int) -> Tensor:
-        seen = None if mask is None else mask[..., start:stop, :stop]
+        seen = part_of(mask, start, stop, stop)
         parts = query[:, :, start:stop], key[:, :, :stop], value[:, :, :stop]
         mixed: Tensor = attend(part, *parts, seen, *given[4:], **named)[0]
         return mixed
 
     return torch.cat([rows(0, prompt), *(rows(at, at + 1) for at in range(prompt, query.shape[2]))], dim=1), None
-
-
-_wrappers: ContextVar[tuple[Callable[..., Any], ...]] = ContextVar("wrappers", default=())
-"""The wrappers of this pass, the outermost last. Passes that run in step each have their own."""
-_users: list[None] = []
-
-
-def _wrapped(*args: Any, **named: Any) -> Any:
-    kernel = type(ALL_ATTENTION_FUNCTIONS).get_interface(ALL_ATTENTION_FUNCTIONS, *args, **named)
-    return reduce(lambda inner, wrapper: partial(wrapper, inner), _wrappers.get(), kernel)
-
-
-@contextmanager
-def around_attention(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls `wrapper(kernel, module, query, key, value, mask, ...)` in place of each attention kernel.
-
-    A few older models compute attention themselves, and are not reached.
-    """
-    ALL_ATTENTION_FUNCTIONS.get_interface = _wrapped
-    _users.append(None)
-    reset = _wrappers.set((*_wrappers.get(), wrapper))
-    try:
-        yield
-    finally:
-        _wrappers.reset(reset)
-        _users.pop()
-        if not _users:
-            del ALL_ATTENTION_FUNCTIONS.get_interface

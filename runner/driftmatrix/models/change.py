@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from driftmatrix.kv.cache import KV, States
 from driftmatrix.kv.lanes import Store
+from driftmatrix.models.long_attention import LazyMask
 from driftmatrix.models.model import Model
 from driftmatrix.models.parts import NOT_FOR_TEXT
 from driftmatrix.models.sight import Sight
@@ -108,11 +110,17 @@ class Changed(Model):
         if change.positions:
             positions = change.positions(columns[None, cache.past :] if positions is None else positions)
         if change.visible:
-            seen = change.visible(columns[cache.past :, None], columns[None, :]).expand(1, 1, ids.shape[1], -1)
-            mask = torch.zeros(seen.shape, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
+            mask = LazyMask.of(partial(self._mask_of, change.visible, columns, cache.past), ids.shape[1])
         store = _Storing(cache, change.stored) if change.stored else cache
         with change.edited(self._model):
             return self._model.forward(ids, store, positions, mask, keep)
+
+    def _mask_of(
+        self, visible: Callable[[Tensor, Tensor], Tensor], keys: Tensor, past: int, start: int, stop: int
+    ) -> Tensor:
+        seen = visible(keys[past + start : past + stop, None], keys[None, :]).to(self.device)
+        hidden = torch.full((), torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device)
+        return hidden.where(~seen, 0).expand(1, 1, stop - start, len(keys))
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
-from driftmatrix.models.attention import around_attention
+from driftmatrix.models.around_attention import around_attention
 from driftmatrix.models.change import Edit
 from driftmatrix.models.grids import Grid
 from driftmatrix.models.linear import unwidened
+from driftmatrix.models.long_attention import LazyMask, in_blocks
 from driftmatrix.models.lora import LORA, Lora
 from driftmatrix.models.model import Model
 from driftmatrix.models.quantized.emulation import WeightGrid
@@ -241,22 +242,29 @@ def with_attention(
             heads, count = torch.arange(query.shape[1]), key.shape[1]
             read = kv_head(heads, count) if kv_head else heads * count // len(heads)
             mask, limit = args[0] if args else named.get("attention_mask"), named.get("softcap") if cap is None else cap
-            return _plain_attention(query, key[:, read], value[:, read], mask, named["scaling"], limit), None
+            plain = partial(_plain_attention, scale=named["scaling"], cap=limit)
+            if mask is None:
+                mask = LazyMask.of(partial(_causal, query.shape[2], key.shape[2], query.device), query.shape[2])
+            return in_blocks(plain, part, query, key[:, read], value[:, read], mask)
 
         return around_attention(attend)
 
     return edit
 
 
+def _causal(queries: int, keys: int, device: torch.device, start: int, stop: int) -> Tensor:
+    columns = torch.arange(keys, device=device)
+    return (columns <= columns[keys - queries :][start:stop, None])[None, None]
+
+
 def _plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float | None
-) -> Tensor:
+    _part: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None
+) -> tuple[Tensor, None]:
     wide = torch.promote_types(query.dtype, torch.float32)
     scores = query.to(wide) @ key.to(wide).mT * scale
     scores = (scores / cap).tanh() * cap if cap else scores
-    mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if mask is None else mask
     scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return (scores.softmax(-1) @ value.to(wide)).to(query.dtype).transpose(1, 2).contiguous()
+    return (scores.softmax(-1) @ value.to(wide)).to(query.dtype).transpose(1, 2).contiguous(), None
 
 
 def with_model(other: Callable[[bool], Model]) -> Edit:

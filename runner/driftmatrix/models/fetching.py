@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 
+from driftmatrix import progress
 from driftmatrix.checkpoint.locate import Checkpoint
 from driftmatrix.checkpoint.shards import indexed_names
 from driftmatrix.errors import InputError
@@ -19,6 +20,7 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 def fetch(checkpoint: Checkpoint, names: Iterable[str]) -> None:
     """Puts these files in the checkpoint's folder, and passes over those that the model does not have."""
     for name in names:
+        progress.within(f"fetching {name}")
         try:
             hf_hub_download(checkpoint.name, name, revision=checkpoint.revision)
         except Exception as error:  # the client raises HTTP, OS and validation errors alike

@@ -115,7 +115,7 @@ def _of_oracle(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
-    return F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(x.dtype)
+    return _of_oracle(x.to(wide), weight, None if bias is None else bias.to(wide)).to(x.dtype)
 
 
 def _in_parts(kernel: _Kernel, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from driftmatrix.models.numerics import widest
 from driftmatrix.models.streaming import at_hand
 
 LORA = "driftmatrix_lora"
@@ -56,7 +57,7 @@ class Lora:
     @cached_property
     def _gains(self) -> Tensor:
         assert self.magnitude is not None
-        wide = torch.float32 if self.up.is_mps else torch.float64
+        wide = widest(self.up.device)
         with torch.inference_mode(False):  # a later pass may be one that a backward pass follows
             return self.magnitude / self._summed(wide).square().sum(1).sqrt()
 

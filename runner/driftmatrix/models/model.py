@@ -15,6 +15,8 @@ from transformers.cache_utils import DynamicCache
 from driftmatrix.kv.cache import KV, Layer, LazyKV, states_of
 from driftmatrix.kv.lanes import Store
 from driftmatrix.kv.shape import Shape
+from driftmatrix.models import long_attention
+from driftmatrix.models.around_attention import around_attention
 from driftmatrix.models.carrier import HISTORY, Carrier, Visit
 from driftmatrix.models.rope_switch import keeping
 from driftmatrix.models.sight import Sight
@@ -130,7 +132,13 @@ class Model:
         arguments = (
             {"use_cache": carrier.way != "history"} if carrier.way != "history" or "use_cache" in self._takes else {}
         )
-        with self.computing(), keeping(keep if isinstance(keep, int) else 1):
+        read = visit.past + ids.shape[1]
+        is_long = read * (read if carrier.way == "history" else ids.shape[1]) > long_attention.LONG
+        with (
+            self.computing(),
+            keeping(keep if isinstance(keep, int) else 1),
+            _in_blocks() if is_long else nullcontext(),
+        ):
             if carrier.way == "history":
                 ids = torch.cat([cache.states[HISTORY].to(ids), ids], dim=1) if visit.past else ids
                 cache.states[HISTORY], positions, keep = ids, None, keep if isinstance(keep, int) else keep + visit.past
@@ -166,10 +174,19 @@ class Model:
         if positions is not None and self.takes_positions:
             arguments["position_ids"] = positions.to(self.device) + self.carrier.first_position
         if mask is not None:
-            arguments["attention_mask"] = mask.to(self.device, torch.long if mask.ndim == 2 else mask.dtype)
+            is_lazy = isinstance(mask, long_attention.LazyMask)
+            arguments["attention_mask"] = (
+                mask if is_lazy else mask.to(self.device, torch.long if mask.ndim == 2 else mask.dtype)
+            )
         if "logits_to_keep" in self._takes:
             arguments["logits_to_keep"] = keep if isinstance(keep, int) else keep.to(self.device)
         return arguments
+
+
+@contextmanager
+def _in_blocks() -> Iterator[None]:
+    with long_attention.lazy_masks(), around_attention(long_attention.in_blocks, innermost=True):
+        yield
 
 
 def logits_in(output: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """What a route claims about its arithmetic. The floor is taken in the same."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -27,3 +28,12 @@ NUMERICS: dict[Precision, Numerics] = {
     "fp16": Numerics(torch.float16, torch.float16),
     "fp32": Numerics(torch.float32, torch.float32),
 }
+
+
+@cache
+def widest(device: torch.device) -> torch.dtype:
+    """FP64, or FP32 on a device that lacks it, as `mps` does."""
+    try:
+        return torch.empty(1, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from driftmatrix.models.attention import around_attention
+from driftmatrix.models.around_attention import around_attention
 from driftmatrix.models.model import Model, logits_in
 
 BEFORE = -1

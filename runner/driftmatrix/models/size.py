@@ -9,7 +9,7 @@ import torch
 
 from driftmatrix.plan.sizes import host_memory
 
-_SPARE = 0.8
+SPARE = 0.8
 """The share of free memory that weights may take. The rest is for activations, caches and logits."""
 
 
@@ -36,4 +36,4 @@ def size_of(module: Any) -> Size:
 def fits(nbytes: int, device: str) -> bool:
     """Weights for a GPU pass through the host's memory too."""
     free = min(psutil.virtual_memory().available, host_memory() - psutil.Process().memory_info().rss)
-    return nbytes <= _SPARE * (min(free, torch.cuda.mem_get_info(device)[0]) if device.startswith("cuda") else free)
+    return nbytes <= SPARE * (min(free, torch.cuda.mem_get_info(device)[0]) if device.startswith("cuda") else free)

@@ -12,6 +12,7 @@ from driftmatrix.checkpoint.scheme import scheme_of
 from driftmatrix.errors import InputError, describe
 from driftmatrix.extras import install_hint
 from driftmatrix.models.architecture import config_of, maker_of, own_model
+from driftmatrix.models.numerics import widest
 from driftmatrix.models.quantized.gguf_tensors import GgufTensors
 
 _EXTRAS = {"gguf": ("gguf",), "compressed-tensors": ("compressed_tensors",)}
@@ -90,12 +91,10 @@ def check_device(key: str, name: str) -> None:
 
 
 def check_fp64(key: str, name: str) -> None:
-    try:
-        torch.empty(1, dtype=torch.float64, device=name)
-    except (TypeError, RuntimeError):
+    if widest(torch.device(name)) != torch.float64:
         raise InputError(
             f"{key}={name}: precision=fp32 needs an oracle in FP64, which this device lacks. Add {key}=cpu."
-        ) from None
+        )
 
 
 def device_memory(name: str) -> int | None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from driftmatrix.models.attention import around_attention
+from driftmatrix.models.around_attention import around_attention
 from driftmatrix.models.change import Change, Changed
 from driftmatrix.models.model import Intercepted, Model, OwnCache
 from driftmatrix.models.sites import BEFORE, Layout, NoLayoutError, Site, first_input, outputs_of

@@ -37,8 +37,9 @@ class Weights:
         self.adapter, self.streamed = checkpoint.adapter, False
         self._models: dict[tuple[Hashable, torch.dtype, Quantization], Model] = {}
         self._too_large: dict[Hashable, bool] = {}
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
+        matmul = torch.backends.cuda.matmul  # each of these would widen the floor, and the first spoil the oracle
+        matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = matmul.allow_fp16_accumulation = False
+        matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
 
     def under(self, claim: Quantization) -> "Weights":
         """The same weights, whose reference and live models quantize as claimed."""
@@ -183,6 +184,10 @@ class Weights:
             wanted = {self.stored_dtype, *(NUMERICS[precision].compute for precision in precisions)}
             for key in [key for key in self._models if key[1] not in wanted or key[2] not in (_NONE, self.claim)]:
                 del self._models[key]
+
+    def forget_all(self) -> None:
+        self._models.clear()
+        self._too_large.clear()
 
     def forget_claim(self) -> None:
         """Lets go of the models that were made for this claim."""

@@ -99,12 +99,11 @@ def _resolved(given: Point, count_prompts: Callable[[str], int], find: Find) -> 
     values = dict(given)
     if values["precision"] in (None, "auto"):
         values["precision"] = "bf16" if route_of(values) == "paged" else "auto"
-    for key, leader in (
-        ("prefill.device", "device"),
-        ("reference.device", "device"),
-        ("prefill.precision", "precision"),
-    ):
+    for key, leader in (("prefill.device", "device"), ("prefill.precision", "precision")):
         values[key] = values[key] or values[leader]
+    # Only a reference on live's own device can be bit-equal to it.
+    if values["gate"] == "exact" or not Cell.of(values).may_take_a_gpu:
+        values["reference.device"] = values["reference.device"] or values["device"]
     values["probes"], values["activations"] = values["probes"] or (), values["activations"] or False
     if values["prompts"].lower() in PROMPT_SETS:
         values["prompts"] = values["prompts"].lower()

@@ -124,7 +124,7 @@ class Cell:
         "cpu",
         "where the reference and the oracle run. `precision=fp32` needs FP64 there, which `mps` lacks",
         default=None,
-        means="the cell's",
+        means="the cell's; for an engine, a server or a log, a GPU that nothing else uses, if one has room",
         dotted=True,
     )
     reference_width: int | None = key(
@@ -194,6 +194,8 @@ class Cell:
     """Whether `file` was given to `driftmatrix traces`."""
     finds_precision: bool = False
     """The key `precision` is `auto`. The field of that name then holds what live is being judged against."""
+    finds_device: bool = False
+    """The key `reference.device` is null. The field then holds the CPU, or the free GPU that was found."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Cell":
@@ -210,6 +212,9 @@ class Cell:
         if "precision" in changes:
             own["finds_precision"] = changes["precision"] in (None, "auto")
             changes["precision"] = "bf16" if own["finds_precision"] else changes["precision"]
+        if "reference.device" in changes:
+            own["finds_device"] = changes["reference.device"] is None
+            changes["reference.device"] = changes["reference.device"] or "cpu"
         groups: dict[str, dict[str, Any]] = {}
         for name, value in changes.items():
             *group, last = (name,) if name in _CHOSEN else _PATHS[name]
@@ -217,6 +222,8 @@ class Cell:
         return replace(self, **own, **{name: replace(getattr(self, name), **inner) for name, inner in groups.items()})
 
     def value(self, name: str) -> Any:
+        if name == "reference.device" and self.finds_device:
+            return None
         return "auto" if name == "precision" and self.finds_precision else reduce(getattr, _PATHS[name], self)
 
     def values(self) -> dict[str, Any]:
@@ -270,6 +277,11 @@ class Cell:
         sent = ("prompts", "input", "edge", "output", "requests", "repeats", "context", "concurrency", "workload")
         same = {name: getattr(Cell, name) for name in (*sent, "probes")}
         return self.but(precision=self.value("precision"), **same)
+
+    @property
+    def may_take_a_gpu(self) -> bool:
+        """Whether the reference looks for one by default. Where our own code decodes, it stays with the cell."""
+        return self.route in ("engine", "server", "traces") and self.device == "cpu"
 
     def alone(self) -> "Cell":
         return replace(self, batch=1, concurrency=1)

@@ -28,7 +28,8 @@ def literal(value: Any) -> str:
 def unusual_keys(cell: Cell) -> list[str]:
     """The cell's keys that are neither at their default nor at the value of the key that they follow."""
     plain = {key: Cell().value(key) for key in CELL_KEYS}
-    plain |= {"prefill.device": cell.device, "reference.device": cell.device, "prefill.precision": cell.precision}
+    plain |= {"prefill.device": cell.device, "prefill.precision": cell.precision}
+    plain["reference.device"] = None if cell.may_take_a_gpu else cell.device
     return [
         key
         for key in cell.values()

@@ -77,18 +77,28 @@ class Following:
             decoded_kv=joined(*decoded) if decoded[1:] else next(iter(decoded), None),
         )
 
+    @property
+    def _last(self) -> int:
+        """The last step whose input is live's own."""
+        return len(self._live) - 1 if self._difference is None else self._difference
+
+    def _close(self, oracle: Trace) -> torch.Tensor:
+        """For each step, whether its choice is too close for the forced pass to call."""
+        assert oracle.logits is not None
+        best = self._logits.float().topk(2).values
+        return best[:, 0] - best[:, 1] <= _CLOSE * leading_floor(oracle.logits, self._logits, self._logits.dtype)
+
+    def unsettled(self, oracle: Trace) -> Trace:
+        """The forced pass calls every tie. Only past a clear difference are a few tokens decoded, to be shown."""
+        is_clear = self._difference is not None and not self._close(oracle)[self._last]
+        return self.continued(SHOWN) if is_clear and not self.stepwise.model.shape.states else self.as_forced()
+
     def settled(self, oracle: Trace, prefill: Callable[[], Prefilled], in_doubt: bool) -> Trace:
         """Decodes from the start, but only up to the last choice that is too close for the forced pass to call.
 
         With `in_doubt`, every choice counts as too close.
         """
-        assert oracle.logits is not None
-        best, floor = (
-            self._logits.float().topk(2).values,
-            leading_floor(oracle.logits, self._logits, self._logits.dtype),
-        )
-        close = (best[:, 0] - best[:, 1] <= _CLOSE * floor) | in_doubt
-        last = len(self._live) - 1 if self._difference is None else self._difference
+        close, last = self._close(oracle) | in_doubt, self._last
         if not close[: last + 1].any():
             return self.as_forced() if self.stepwise.model.shape.states else self.continued(SHOWN)
         horizon = last if self._difference is not None else int(close.nonzero()[-1])

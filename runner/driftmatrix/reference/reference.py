@@ -25,8 +25,9 @@ from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.names import Precision, Rounding
 from driftmatrix.reference import scoring
 from driftmatrix.reference.following import SHOWN, Following
-from driftmatrix.reference.forcing import ForcedPass, forced_together, may_equal_decoding
+from driftmatrix.reference.forcing import ForcedPass, Prefixes, forced_together, may_equal_decoding
 from driftmatrix.reference.reuse import Reuse
+from driftmatrix.reference.stand_in import StandIn
 from driftmatrix.reference.stepwise import Stepwise
 from driftmatrix.trace import Prefilled, Request, Trace
 
@@ -43,6 +44,8 @@ class ModelReference:
     tokenizer: Tokenizer
     reuse: Reuse
     scratch: Path
+    settles_ties: bool = True
+    """In a large cell, the reference decodes up to each choice that is too close for its forced pass to call."""
     forcing: bool = False
     """Live's tokens are scored in one forced pass, and the reference decodes only what that leaves open."""
     large: bool = False
@@ -51,6 +54,10 @@ class ModelReference:
     """How many requests the cell has."""
     sight: Sight | None = None
     """The pictures that all of its models are shown. `for_request` sets it."""
+    prefixes: Prefixes | None = None
+    """With it, forced passes go on from an earlier one's cache, and then do not have the bits of decoding."""
+    stand_in: StandIn | None = None
+    """With it, no floor is computed: the oracle's logits with a usual error take its place."""
     _ahead: dict[Hashable, Trace] = field(default_factory=dict)
     """The forced passes of the batch that is being judged, however little `reuse` may keep."""
 
@@ -169,7 +176,10 @@ class ModelReference:
         first = prefill().logits if live.logits is not None else None
         if not self.large or (first is not None and live.logits is not None and same_bits(first, live.logits[0])):
             return self.free(request)  # it costs little, or live may be exact
-        return following.settled(oracle, prefill, in_doubt=self.weights.shape.chooses or live.kv is not None)
+        in_doubt = self.weights.shape.chooses or live.kv is not None
+        if self.settles_ties or live.logits is not None or live.kv is not None:
+            return following.settled(oracle, prefill, in_doubt)
+        return following.unsettled(oracle)
 
     def forces(self, live: Trace) -> bool:
         """A small cell that shows tensors is held against stepwise decoding throughout, since it may be bit-equal."""
@@ -181,19 +191,24 @@ class ModelReference:
         A pass that fails is left to be run, and to fail, when its request is judged.
         """
         self._ahead.clear()
+        self.look_further(answers)
+
+    def look_further(self, answers: Iterable[tuple[Request, Trace]]) -> None:
+        """As `look_ahead`, and keeps the passes that it has."""
         wanted = [(request, live.tokens or ()) for request, live in answers if self.forces(live)]
         with suppress(Exception):
             self._run(dict(pair for one, tokens in wanted for pair in self.for_request(one)._passes(one.ids, tokens)))
 
     def _passes(self, ids: tuple[int, ...], tokens: tuple[int, ...]) -> Iterator[tuple[Hashable, ForcedPass]]:
         floor_key = self._key(self._way(self.cell.floor_precision), ids, None)
-        for key, model in ((self._oracle_key(ids), self.oracle_model()), (floor_key, self.floor_model())):
-            yield ("forced", key, tokens), ForcedPass(model, ids, tokens, self.scratch)
+        yield ("forced", self._oracle_key(ids), tokens), ForcedPass(self.oracle_model(), ids, tokens, self.scratch)
+        if not self.stand_in:
+            yield ("forced", floor_key, tokens), ForcedPass(self.floor_model(), ids, tokens, self.scratch)
 
     def _run(self, passes: dict[Hashable, ForcedPass]) -> None:
         self._ahead.update({key: kept for key in passes if (kept := self.reuse.get(key))})
         missing = {key: one for key, one in passes.items() if key not in self._ahead}
-        outcomes = dict(zip(missing, forced_together(list(missing.values())), strict=True))
+        outcomes = dict(zip(missing, forced_together(list(missing.values()), self.prefixes), strict=True))
         for key, outcome in outcomes.items():
             if isinstance(outcome, Trace):
                 self._ahead[key] = outcome
@@ -205,7 +220,8 @@ class ModelReference:
     def _forced(self, ids: tuple[int, ...], tokens: tuple[int, ...]) -> list[Trace]:
         """The oracle's pass, and the floor's."""
         self._run(passes := dict(self._passes(ids, tokens)))
-        return [self._ahead[key] for key in passes]
+        made = [self._ahead[key] for key in passes]
+        return [*made, self.stand_in.beside(made[0])] if self.stand_in else made
 
     def yardstick(
         self, request: Request, tokens: Sequence[int], free: Trace | None, rounding: Rounding | None = None
@@ -256,7 +272,7 @@ class ModelReference:
             "summing",
             "state" if self.shape.states else None,
         ]
-        return [way for way in ways if way]
+        return [way for way in ways if way and not self.stand_in]
 
     def without_found_grid(self) -> "ModelReference | None":
         return self.under(replace(self.weights.claim, settled=False)) if self.weights.claim.settled else None

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from driftmatrix import progress
 from driftmatrix.kv.cache import KV, States, joined, span, states_of, token_count
 from driftmatrix.kv.spool import Spool
 from driftmatrix.models.model import Model, OwnCache
@@ -25,6 +26,7 @@ class _Pass:
 
     def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         self._made.append((key[0], value[0]))
+        progress.within(f"layer {layer}")
         if layer + 1 == self._layers:
             raise _EnoughError
         parts = [self._earlier[layer]] if self._earlier and self.past else []

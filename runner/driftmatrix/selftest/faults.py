@@ -130,7 +130,10 @@ def scale(site: Site) -> Fault:
     factor = site.between(0.02, 1.0) + 1
     factor = site.rng.choice([factor, 1 / factor])
     return _stored(
-        site, f"a scale of {factor:.4g}", lambda x: (x.double() * factor).to(x.dtype), site.rng.choice([(0,), (1,)])
+        site,
+        f"a scale of {factor:.4g}",
+        lambda x: (x.cpu().double() * factor).to(x.dtype).to(x.device),
+        site.rng.choice([(0,), (1,)]),
     )
 
 

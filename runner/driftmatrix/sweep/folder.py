@@ -17,10 +17,14 @@ from driftmatrix.records.ownership import is_taken, refuse_taken
 from driftmatrix.records.provenance import version_of
 from driftmatrix.records.types import PlanFile, PlannedCell, Record
 from driftmatrix.sweep.fingerprint import fingerprints
+from driftmatrix.verdict import Gate
 
 _COMPUTING = ("torch", "transformers", "onnxruntime", "openvino")
 """Packages whose version can change a result."""
-_FOLDERS = {"records": ("[!.]*.json", r"[0-9a-f]{16}\.json"), ".jobs": ("*", r"\d+\.json|slot-\d+\.lock|\..*\.part")}
+_FOLDERS = {
+    "records": ("[!.]*.json", r"[0-9a-f]{16}\.json"),
+    ".jobs": ("*", r"\d+\.json|slot-\d+\.lock|\w+\.progress|\..*\.part"),
+}
 """The folders in which a run moves or deletes files: which files those are, and how its own are named."""
 
 
@@ -107,20 +111,36 @@ def provisional(out: Path, plan: PlanFile) -> Iterator[None]:
         raise
 
 
-def finished_record(out: Path, planned: PlannedCell) -> Record | None:
-    """The cell's record, unless it is an error or was made from other files or packages than are here now.
+def finished_record(out: Path, planned: PlannedCell, gate: Gate = "noise") -> Record | None:
+    """The cell's record, unless it has to be run again."""
+    record = _earlier(out, planned)
+    return None if isinstance(record, store.Damaged) or (record and _outdated(record, planned, gate)) else record
 
-    One that was set aside under an earlier plan counts too.
-    """
-    for path in (store.record_path(out, planned["id"]), _aside(out) / f"{planned['id']}.json"):
-        if path.exists():
-            record = store.read_record(path)
-            if isinstance(record, store.Damaged) or record["verdict"] == "error":
-                return None
-            packages = record["provenance"]["packages"]
-            same = all(packages[name] == version_of(name) for name in _COMPUTING if name in packages)
-            return record if same and record["fingerprint"] == planned["fingerprint"] else None
-    return None
+
+def why_again(out: Path, planned: PlannedCell, gate: Gate) -> str | None:
+    """Why the cell's record cannot be taken over. None if it can, or if there is none."""
+    if (record := _earlier(out, planned)) is None or isinstance(record, store.Damaged):
+        return None if record is None else "the record is damaged"
+    return _outdated(record, planned, gate)
+
+
+def _outdated(record: Record, planned: PlannedCell, gate: Gate) -> str | None:
+    packages = record["provenance"]["packages"]
+    changed = [name for name in _COMPUTING if name in packages and packages[name] != version_of(name)]
+    reasons = {
+        "the last run ended in an error": record["verdict"] == "error",
+        "".join(f"{name} was {packages[name]}, and is now {version_of(name)}" for name in changed[:1]): changed,
+        "the weights, prompts, files or programs have changed": record["fingerprint"] != planned["fingerprint"],
+        f"gate={gate} needs near ties to be decoded": gate != "noise"
+        and "first differences" in record["provenance"]["precision"],
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _earlier(out: Path, planned: PlannedCell) -> Record | store.Damaged | None:
+    """One that was set aside under an earlier plan counts too."""
+    paths = (store.record_path(out, planned["id"]), _aside(out) / f"{planned['id']}.json")
+    return next((store.read_record(path) for path in paths if path.exists()), None)
 
 
 def make_room(out: Path, planned: Sequence[PlannedCell], pending: Sequence[PlannedCell]) -> int:

@@ -30,6 +30,7 @@ class Job:
     cwd: str
     timeout: float
     reuse_mb: int
+    tokens_count: bool
     threads: int | None
     slots: int
     """Jobs that share one machine at a time; 0 where a scheduler gives each its own resources."""
@@ -55,7 +56,9 @@ def run_job(path: Path) -> None:
             started = time.perf_counter()
             try:
                 worker = Worker.shared(environment)
-                record = worker.call("run", planned, job.out, job.reuse_mb, index in last_uses, timeout=job.timeout)
+                record = worker.call(
+                    "run", planned, job.out, job.reuse_mb, job.tokens_count, index in last_uses, timeout=job.timeout
+                )
             except WorkerLostError as loss:
                 record = error_record(planned, str(loss), time.perf_counter() - started)
             write_record(Path(job.out), record)

@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from driftmatrix import progress
 from driftmatrix.audit.text import count, visible
 from driftmatrix.errors import InputError, describe
 from driftmatrix.paths import local
@@ -26,6 +28,8 @@ from driftmatrix.sweep import folder, hardware
 from driftmatrix.sweep.groups import group_cells
 from driftmatrix.sweep.job import Job
 from driftmatrix.sweep.worker import Worker, WorkerLostError
+
+_BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,12 @@ def run_plan(plan: Plan, launcher: Launcher, finish: Callable[[Path], int]) -> i
     out = local(plan.settings.out) if plan.settings.out else folder.default_folder(plan.name, list(planned.values()))
     with folder.holding(out):
         cells = list(planned.values())
-        finished = [cell for cell in plan.cells if folder.finished_record(out, planned[cell])]
+        finished = [cell for cell in plan.cells if folder.finished_record(out, planned[cell], plan.settings.gate)]
+        again = Counter(
+            folder.why_again(out, planned[cell], plan.settings.gate) for cell in planned.keys() - {*finished}
+        )
+        for why in filter(None, again):
+            say(f"Running {count(again[why], 'finished cell')} again: {why}.")
 
         def plan_file() -> PlanFile:
             reused, gate = [planned[cell]["id"] for cell in finished], plan.settings.gate
@@ -121,7 +130,15 @@ def check_cells(plan: Plan, cells: list[Cell], scheduled: bool, fetches: bool = 
 def _launch(plan: Plan, groups: list[list[PlannedCell]], out: Path, launcher: Launcher) -> None:
     settings, jobs = plan.settings, out.resolve() / ".jobs"
     slots = 0 if launcher.scheduled else min(launcher.workers, len(groups))
-    shared = (str(out.resolve()), str(Path.cwd()), settings.timeout, settings.reuse_mb, settings.threads, slots)
+    shared = (
+        str(out.resolve()),
+        str(Path.cwd()),
+        settings.timeout,
+        settings.reuse_mb,
+        settings.gate != "noise",
+        settings.threads,
+        slots,
+    )
     try:
         jobs.mkdir(exist_ok=True)
         for index, cells in enumerate(groups):
@@ -146,14 +163,28 @@ def _progress(plan: Plan, out: Path, jobs: Path) -> Iterator[None]:
     def finished() -> int:
         return len(store.record_paths(out))
 
-    with tqdm(total=len(plan.cells), initial=finished(), desc=visible(plan.name), unit="cell", smoothing=0) as bar:
+    start = finished()
+    with tqdm(total=len(plan.cells), initial=start, desc=visible(plan.name), bar_format=_BAR, smoothing=0) as bar:
+
+        def draw(always: bool) -> None:
+            """A log gets a line only when the phase changes, or the bar has moved by a twentieth of a cell."""
+            before, workers = (
+                (bar.postfix.partition(",")[0] if bar.postfix else "", bar.n),
+                progress.read(jobs.glob("*.progress")),
+            )
+            done = finished()
+            bar.n = min(max(bar.n, done + sum(share for share, _ in workers)), len(plan.cells))
+            bar.postfix = "; ".join(
+                [*(words for _, words in workers[:1]), f"{done} of {count(len(plan.cells), 'cell')} done"]
+            )
+            if always or before[0] != bar.postfix.partition(",")[0] or int(20 * before[1]) != int(20 * bar.n):
+                bar.refresh()
 
         def watch() -> None:
             while not stop.wait(0.5 + len(plan.cells) / 5000):
                 with suppress(OSError):
                     os.utime(jobs)
-                    if new := finished() - bar.n:
-                        bar.update(new)
+                    draw(always=sys.stderr.isatty())
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -162,4 +193,4 @@ def _progress(plan: Plan, out: Path, jobs: Path) -> Iterator[None]:
         finally:
             stop.set()
             watcher.join()
-            bar.update(finished() - bar.n)
+            draw(always=False)

@@ -7,16 +7,18 @@ import platform
 import signal
 import sys
 from collections.abc import Hashable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from driftmatrix import progress
 from driftmatrix.errors import InputError, describe
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records.blank import error_record
 from driftmatrix.records.types import PlannedCell, Record
-from driftmatrix.streams import forgiving_streams
+from driftmatrix.streams import forgiving_streams, quiet_libraries
 
 if TYPE_CHECKING:
     from driftmatrix.session import Session
@@ -44,7 +46,7 @@ class Service:
 
         return still_hold(records)
 
-    def run(self, planned: PlannedCell, out: str, reuse_mb: int, last_use: bool) -> Record:
+    def run(self, planned: PlannedCell, out: str, reuse_mb: int, tokens_count: bool, last_use: bool) -> Record:
         """`last_use`: no later cell of this job has these prompts."""
         from driftmatrix.checking.record import run_cell
         from driftmatrix.session import Session
@@ -60,7 +62,8 @@ class Service:
                 self._key = key
         except Exception as error:
             return error_record(planned, describe(error))
-        record = run_cell(planned, self._session)
+        with progress.reporting_to(Path(out, ".jobs", f"{planned['id']}.progress")):
+            record = run_cell(planned, replace(self._session, tokens_count=tokens_count))
         if last_use:
             self._session.reuse.forget(cell.prompt_source)
         return record
@@ -100,5 +103,5 @@ def main(channel: int, lifeline: int) -> None:
 
 
 if __name__ == "__main__":
-    with forgiving_streams():
+    with forgiving_streams(), quiet_libraries():
         main(*map(int, sys.argv[1:]))

@@ -11,6 +11,7 @@ from driftmatrix.explain.clues import Clues
 from driftmatrix.explain.hypothesis import Hypothesis
 from driftmatrix.models.edits import with_output
 from driftmatrix.models.model import Model
+from driftmatrix.models.numerics import widest
 from driftmatrix.models.traits import weight_of
 from driftmatrix.statement import state
 
@@ -39,7 +40,8 @@ def _summed(
 ) -> Tensor:
     """With `rounded`, each block's own sum is rounded before it is added."""
     total, bias = torch.zeros((), dtype=dtype), model.module.get_submodule(path).bias
+    wide = widest(x.device)
     for values, weights in zip(x.to(compute).split(block, -1), weight_of(model, path).split(block, -1), strict=True):
-        term = values.double() @ weights.double().T
+        term = values.to(wide) @ weights.to(wide).T
         total = (total + (term.to(dtype) if rounded else term)).to(dtype)
     return total if bias is None else total + bias

@@ -57,7 +57,7 @@ def _tokens(span: Span, wrong: list[int], options: list[int], position: int) -> 
     """For each wrong position, the token among `options` whose V is live's; None if some position has none."""
     live = span.pair(0, 1)[0].transpose(0, 1)[wrong].flatten(1)
     distance, tokens = torch.full((len(wrong),), torch.inf, dtype=live.dtype), torch.zeros(len(wrong), dtype=torch.long)
-    for part in torch.tensor(options).split(8192):
+    for part in torch.tensor(options).split(max(64, min(8192, 2**24 // len(wrong)))):
         table = span.first_layer(part.tolist(), torch.full_like(part, position))[:, 1].flatten(1)
         nearest = torch.cdist(live, table).argmin(1)
         here = rms(live - table[nearest])

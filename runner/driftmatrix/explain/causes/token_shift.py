@@ -29,7 +29,7 @@ def hypotheses(span: Span) -> Iterator[Hypothesis]:
         return close & (source >= 0) & (source < len(truth))
 
     here = torch.arange(len(live))
-    nearest = torch.cat([torch.cdist(rows, truth).argmin(1) for rows in live.split(512)])
+    nearest = torch.cat([torch.cdist(rows, truth).argmin(1) for rows in live.split(max(1, 2**22 // len(truth)))])
     moved = matches(nearest) & ~matches(here)
     if not moved.any() or 2 * len(nearest[moved].unique()) < moved.sum():  # one slot repeated is no shift
         return

@@ -47,13 +47,17 @@ def size_of(fault: ModuleFault, model: Any, ids: Sequence[int], rows: slice) -> 
 def _over_rounding(fault: ModuleFault, part: Any, call: Any, rows: slice) -> float:
     args, named = call
 
+    def widened(x: Tensor) -> Tensor:
+        """On the CPU, since a device may lack FP64."""
+        return x.cpu().double() if x.is_floating_point() else x.cpu()
+
     def output(module: Any, dtype: torch.dtype | None) -> Tensor:
-        given = tree_map_only(Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, (args, named))
+        given = tree_map_only(Tensor, widened if dtype else lambda x: x, (args, named))
         result = module(*given[0], **given[1])
         tensor: Tensor = result[0] if isinstance(result, tuple) else result
-        return tensor[0, rows].flatten(1).double()
+        return tensor[0, rows].flatten(1).cpu().double()
 
-    rounded, wide = output(part, None), copy.deepcopy(part).double()
+    rounded, wide = output(part, None), copy.deepcopy(part).cpu().double()
     truth = output(wide, torch.float64)
     fault.harm(wide)
     effect, floor = ((other - truth).norm(dim=-1) for other in (output(wide, torch.float64), rounded))

@@ -30,7 +30,7 @@ def save_adapter(base, folder, size=0.05, seed=0, **options):
 
 
 def adapted(base, adapter, dtype=torch.bfloat16):
-    return peft.PeftModel.from_pretrained(load(base, dtype), adapter).eval()
+    return peft.PeftModel.from_pretrained(load(base, dtype), adapter, torch_device="cpu").eval()
 
 
 def save_moved(base, folder, share, seed=1, dtype=torch.bfloat16):

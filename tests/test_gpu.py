@@ -136,11 +136,8 @@ def test_a_server_passes(tiny):
 
 
 def test_quantized_weights_pass_as_a_checkpoint_and_as_declared(tiny, tmp_path):
-    trace = makers_trace(NAMES[0], tmp_path)
-    assert (
-        judged(str(FOLDER / NAMES[0]), file=str(trace), recorded=True, precision="bf16", quant_source=SOURCE)["verdict"]
-        != "drift"
-    )
+    keys = makers_trace(NAMES[0], tmp_path) | {"precision": "bf16", "quant_source": SOURCE}
+    assert judged(str(FOLDER / NAMES[0]), **keys)["verdict"] != "drift"
     assert judged(tiny(), quant_weights="int8", **log(tiny(), tmp_path, weights="int8"))["verdict"] == "noise"
 
 

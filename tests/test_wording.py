@@ -11,7 +11,7 @@ def test_every_statement_has_a_phrase_and_every_phrase_is_stated():
     stated = set(re.findall(r'\bstate\(\s*"([\w.]+)"', SOURCE))
     assert stated - phrases().keys() == set()
     assert [kind for kind in phrases() if f'"{kind}"' not in SOURCE] == []
-    assert all(map(_template, phrases()))
+    assert all(_template(kind, brief=False) for kind in phrases())
 
 
 def test_numbers_are_listed_as_runs():

@@ -10,8 +10,6 @@ from tests.audit.browser import find_chromium, shown_cells
 from tests.audit.builder import audit_of, cell, mixed, ratio, record, request
 from tests.cells import cli, live_rows
 
-pytestmark = pytest.mark.slow
-
 pytestmark = pytest.mark.skipif(find_chromium() is None, reason="no chromium on PATH")
 
 
@@ -95,9 +93,9 @@ def test_the_kv_picture_marks_its_worst_square_and_the_prompts_end_at_any_size(s
     deep = request("deep", "drift", 3, layers=80, columns=8)
     deep["kv_map"]["by_position"][61][4] = 5000.0
     page = show(audit_of(tmp_path, record(None, "drift", 3, requests=[deep])), "#cell-1", width=800)
-    picture = page.locator(".maps svg").first
+    picture = page.locator("svg:has(.worst)").first
     expect(page.locator(".readout")).to_contain_text(
-        "The worst square is layer 61, position 16 to 19: about 4700 times"
+        "The worst square is layer 61, position 16 to 19: about 4,700 times"
     )
     expect(picture).to_contain_text("the prompt ends")
     shades = picture.locator(".heat").evaluate_all("all => all.map(one => Number(one.getAttribute('fill-opacity')))")
@@ -106,7 +104,7 @@ def test_the_kv_picture_marks_its_worst_square_and_the_prompts_end_at_any_size(s
     picture.locator(".heat").nth(2).click()
     expect(page.locator(".readout")).to_contain_text("layer 0, position 8 to 11")
     page.set_viewport_size({"width": 375, "height": 800})
-    page.wait_for_function("document.querySelector('.maps svg').clientWidth < 375")
+    page.wait_for_function("document.querySelector('svg:has(.worst)').clientWidth < 375")
 
 
 def test_a_linked_cell_explains_its_words_and_names_both_rivals(show, tmp_path):
@@ -119,10 +117,10 @@ def test_a_linked_cell_explains_its_words_and_names_both_rivals(show, tmp_path):
         expect(detail).to_contain_text(words)
 
 
-def command_on(page):
-    page.get_by_role("button", name="Copy").click()
+def command_on(page, which="rerun"):
+    page.locator(f"h3:has(+ #{which})").get_by_role("button", name="Copy").click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
-    return shlex.split(page.inner_text("#rerun"))[1:]
+    return shlex.split(page.inner_text(f"#{which}"))[1:]
 
 
 @pytest.mark.slow(inline=True)

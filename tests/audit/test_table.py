@@ -16,11 +16,11 @@ def header(text):
     return next(line for line in text.splitlines() if "verdict" in line).split()
 
 
-def test_a_row_shows_its_results_and_the_worst_ratios_of_any_request(tmp_path):
+def test_a_record_that_does_not_say_what_decided_shows_the_worst_ratio_of_any_request(tmp_path):
     requests = [request(ratios=[ratio("slot", 41.0), ratio("logits", 1.0)]), request(ratios=[ratio("position", 2.5)])]
     one = record(None, "drift", 7, requests=requests, stage="handover", cause="layout")
-    lines = [line.split() for line in render(audit_of(tmp_path, one), "table").splitlines()]
-    assert ["1", "drift", "kv+logits", "7", "41.0", "2.5", "handover", "layout"] in lines
+    lines = [line.split() for line in render(audit_of(tmp_path, one), "table", verbose=True).splitlines()]
+    assert ["1", "drift", "kv+logits", "7", "41.0", "handover", "layout"] in lines
 
 
 def test_a_ratio_that_is_not_finite_is_the_worst(tmp_path):
@@ -36,7 +36,7 @@ def test_findings_probes_and_the_summary_are_shown(tmp_path):
 @pytest.mark.parametrize("form", ["table", "md"])
 def test_the_other_stages_follow_the_finding(tmp_path, form):
     one = record(None, "noise", 7, stage="producer", other_stages=["handover", "decode"])
-    assert "at the later stages handover and decode." in render(audit_of(tmp_path, one), form)
+    assert "at the later stages handover and decode." in render(audit_of(tmp_path, one), form, verbose=True)
 
 
 def test_a_long_list_breaks_between_its_names(tmp_path):
@@ -55,7 +55,7 @@ def test_keys_that_only_follow_others_get_no_column(tmp_path):
     audit = audit_of(tmp_path, record(), record(cell(precision="fp32", device="cuda", input=300, concurrency=8)))
     text = render(audit, "table")
     assert set(header(text)) & set(cell()) == {"precision", "device", "input", "concurrency"}
-    assert text.count("padding=right") == 1
+    assert "padding" not in text and render(audit, "table", verbose=True).count("padding=right") == 1
 
 
 @pytest.mark.parametrize("own", [{"context": 512}, {"requests": 5}, {"prefill__precision": "fp32"}])
@@ -67,11 +67,13 @@ def test_a_derived_key_with_a_value_of_its_own_gets_a_column(tmp_path, own):
 @pytest.mark.parametrize("format", ["table", "md"])
 def test_a_key_that_the_route_cannot_honour_is_never_shown_as_tested(tmp_path, format):
     served = record(cell(server="vllm"), not_applied=["width"], weak=True, evidence=["ids", "text"])
-    alone = render(audit_of(tmp_path / "alone", served), format)
+    alone = render(audit_of(tmp_path / "alone", served), format, verbose=True)
     assert "width=" not in alone.replace(served["rerun"], "")
     assert "Not tested (n/a) in every cell: width." in alone
     assert "ids (weak)" in alone
-    assert "Not tested (n/a) in cell 2: width." in render(audit_of(tmp_path / "both", record(), served), format)
+    assert "Not tested (n/a) in cell 2: width." in render(
+        audit_of(tmp_path / "both", record(), served), format, verbose=True
+    )
     varied = render(audit_of(tmp_path / "varied", record(), record(cell(width=64)), served), format)
     assert "n/a" in next(line for line in varied.splitlines() if "vllm" in line)
 
@@ -85,7 +87,7 @@ def test_many_axes_long_paths_and_korean_fit_and_lose_nothing(tmp_path):
     wide = {"stage": "nondeterminism", "cause": "rope_precision", "finding": "한국어 " * 90 + "x" * 300}
     records = [record(values(1), "inconclusive", 12345, **wide), record(values(2), "drift", weak=True)]
     text = render(audit_of(tmp_path, *records), "table")
-    assert max(map(columns, text.splitlines())) <= 100
+    assert max(columns(line) for line in text.splitlines() if "driftmatrix repro" not in line) <= 100
     joined = re.sub(r"\s", "", text)
     for one in records:
         for key in ("width", "batch", "input", "output", "repeats", "model", "prompts", "precision", "server.url"):

@@ -33,7 +33,9 @@ _FIRST = (
 class Axes:
     varying: tuple[str, ...]
     fixed: dict[str, str]  # as shown; a key that only follows others says how
+    chosen: dict[str, str]  # those of `fixed` that are not at their default
     untested: tuple[str, ...]  # sentences on the other keys that some route could not honour
+    unheeded: tuple[str, ...]  # those of the sentences that are about keys which are not at their default
     _ambiguous: frozenset[str]  # keys whose untested values alone tell some cells apart
 
     def shown(self, row: Row, key: str) -> str:
@@ -118,8 +120,19 @@ def axes_of(rows: Iterable[Row]) -> Axes:
             fixed[key] = _FOLLOWS[key][0]
         elif (value := tested[0].cell.get(key)) not in (None, []) or key in _NULL_MEANS:
             fixed[key] = show(key, value)
-    notes = tuple(f"Not tested ({NOT_APPLIED}) in {where}: {key_list(keys)}." for where, keys in untested.items())
-    return Axes(tuple(varying), fixed, notes, frozenset(ambiguous))
+    asked = {key for _, row, skip in cells for key in skip if row.cell.get(key) and _is_chosen(key, row)}
+    notes = (
+        _not_tested(untested),
+        _not_tested({where: [key for key in keys if key in asked] for where, keys in untested.items()}),
+    )
+    chosen = {key: text for key, text in fixed.items() if any(_is_chosen(key, row) for _, row, _ in cells[:1])}
+    return Axes(tuple(varying), fixed, chosen, *notes, frozenset(ambiguous))
+
+
+def _not_tested(keys_by_cells: dict[str, list[str]]) -> tuple[str, ...]:
+    return tuple(
+        f"Not tested ({NOT_APPLIED}) in {where}: {key_list(keys)}." for where, keys in keys_by_cells.items() if keys
+    )
 
 
 def key_list(keys: Collection[str]) -> str:
@@ -133,6 +146,14 @@ def has_key(row: Row, key: str) -> bool:
     A key newer than the first release is left out of the values at its default.
     """
     return key in row.cell or key in config.LATER_KEYS or key.startswith(OPTION_PREFIX)
+
+
+def _is_chosen(key: str, row: Row) -> bool:
+    if key in _FOLLOWS:
+        return not _only_follows(key, [row])
+    default = config.KEYS[key].default if key in config.KEYS else None
+    is_said = key in ("model", "precision")  # by the summary
+    return not is_said and row.cell.get(key) != "auto" and config.show(row.cell.get(key)) != config.show(default)
 
 
 def _is_idle(key: str, row: Row) -> bool:

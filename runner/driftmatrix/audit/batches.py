@@ -8,6 +8,7 @@ from driftmatrix.audit.axes import ABSENT
 from driftmatrix.audit.figures import ratio_text, share_ratio
 from driftmatrix.audit.row import Row, numbered
 from driftmatrix.audit.text import spans
+from driftmatrix.notation import digits
 from driftmatrix.records.types import BatchRecord
 
 Table = list[list[str]]
@@ -91,4 +92,4 @@ def plots(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 def _number(value: float | None) -> str:
     """Figures that are 1 without a mismatch show enough digits to tell how far from 1 they are."""
-    return ABSENT if value is None else f"{value:.5g}" if 0.9 < value < 1.1 else f"{value:.3g}"
+    return ABSENT if value is None else digits(value, 5 if 0.9 < value < 1.1 else 3)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from driftmatrix.audit.row import Row, numbered, probes_of, requests_of
+from driftmatrix.notation import digits
 from driftmatrix.records.types import ProbeRecord, RequestRecord
 
 
@@ -59,5 +60,5 @@ def _percent(fractions: list[float | None]) -> str:
 def _range(values: list[float], unit: str) -> str:
     if not values:
         return "not measured"
-    low, high = (f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in (min(values), max(values)))
+    low, high = (digits(value) for value in (min(values), max(values)))
     return f"{low} {unit}" if low == high else f"{low} to {high} {unit}"

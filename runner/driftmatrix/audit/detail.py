@@ -8,12 +8,14 @@ from typing import Any
 from driftmatrix.audit.axes import ABSENT, NOT_APPLIED, show
 from driftmatrix.audit.bringup import bringup
 from driftmatrix.audit.coverage import missed_expectation, provenance
-from driftmatrix.audit.figures import figures, ratio_text, shared_characters
+from driftmatrix.audit.figures import evidence_names, figures, ratio_text, shared_characters
 from driftmatrix.audit.findings import probe_label, renderings
+from driftmatrix.audit.glossary import stage_in_words
 from driftmatrix.audit.modules import CORRECTION, MATCH_COLUMNS, match_rows, picture
 from driftmatrix.audit.pictures import kv_picture, states_picture
-from driftmatrix.audit.row import Row, not_applied, rerun_of
+from driftmatrix.audit.row import Row, not_applied, repro_of, rerun_of
 from driftmatrix.audit.text import count, visible
+from driftmatrix.notation import digits
 from driftmatrix.records.types import (
     Candidate,
     Cause,
@@ -26,7 +28,7 @@ from driftmatrix.records.types import (
     Record,
     RequestRecord,
 )
-from driftmatrix.verdict import VERDICTS
+from driftmatrix.verdict import VERDICTS, Gate
 
 Data = dict[str, Any]
 Table = list[list[str]]  # a header row, then rows
@@ -39,10 +41,14 @@ _RATIOS = {
     "slot": "KV, worst slot",
     "state": "other states, the worst",
 }
-_ERRORS = {"key": "K", "value": "V", "last_logits": "last prefill logits"}
+_ERRORS = {"key": "the prompt's K", "value": "the prompt's V", "last_logits": "last prefill logits"}
+_ERRORS_NOTE = (
+    "K and V are pooled here over every layer and head, and over the prompt's positions alone. So they stay at the "
+    "floor where a fault is in a few squares of the map, or in the output's positions. They do not decide the verdict."
+)
 
 
-def detail(row: Row, passages: dict[str, int]) -> Data:
+def detail(row: Row, passages: dict[str, int], gate: Gate) -> Data:
     """`passages` numbers the prompts as they are met: cells share them, and they are most of a long cell's size."""
     ignored = not_applied(row)
     config = [
@@ -53,11 +59,12 @@ def detail(row: Row, passages: dict[str, int]) -> Data:
     record = row.record
     requests = record["requests"] if record else []
     facts = {
-        "stage": row.stage and figures(row).stage,
+        "error": f"{error} times what rounding gives" if (error := figures(row).error) not in (ABSENT, "NaN") else None,
+        "where": stage_in_words(row.stage),
         "other stages that change bits": record and ", ".join(record["other_stages"]),
         "cause": row.cause and figures(row).cause,
         "operator": row.operator,
-        "evidence": ", ".join(row.evidence) + (" (weak)" if record and record["weak"] else ""),
+        "evidence": ", ".join(evidence_names(row)) + (" (weak)" if record and record["weak"] else ""),
         "conflicting record, from": row.conflict,
     }
     origin = (
@@ -81,6 +88,7 @@ def detail(row: Row, passages: dict[str, int]) -> Data:
         "requests": [_request(request, passages) for request in requests],
         "opens_at": _leader(record) if record else 0,
         "probes": [_probe(probe) for probe in record["probes"]] if record else [],
+        "repro": repro_of(row, gate),
         "rerun": rerun_of(row),
         "config": config,
         "provenance": _pairs(origin),
@@ -125,7 +133,8 @@ def _request(request: RequestRecord, passages: dict[str, int]) -> Data:
         ],
         "renderings": renderings(request["cause"]["parameters"]) if request["cause"] else [],
         "timings": _timings(outputs),
-        "timings_comparable": request["timings_comparable"],
+        "not_comparable": _not_comparable(request),
+        "errors_note": _ERRORS_NOTE * (request["errors"]["key"] is not None),
     }
 
 
@@ -224,7 +233,7 @@ def _errors(request: RequestRecord) -> Table:
     sides: list[Data] = [dict(request["errors"]), dict(request["floor"])]
     named = {**{key: (f"{name}, relative RMS", 100, "%") for key, name in _ERRORS.items()}, "kl": ("KL", 1, "nats")}
     rows = [
-        [name, *(ABSENT if side[key] is None else f"{scale * side[key]:.3g} {unit}" for side in sides)]
+        [name, *(ABSENT if side[key] is None else f"{digits(scale * side[key])} {unit}" for side in sides)]
         for key, (name, scale, unit) in named.items()
         if any(side[key] is not None for side in sides)
     ]
@@ -233,7 +242,7 @@ def _errors(request: RequestRecord) -> Table:
 
 def _timings(outputs: dict[str, Output]) -> Table:
     def seconds(values: Sequence[float]) -> str:
-        return ", ".join(f"{value:.3g}" for value in values[:5]) + (", ..." if len(values) > 5 else "") or ABSENT
+        return ", ".join(map(digits, values[:5])) + (", ..." if len(values) > 5 else "") or ABSENT
 
     rows = [
         [
@@ -246,7 +255,18 @@ def _timings(outputs: dict[str, Output]) -> Table:
         ]
         for side, one in outputs.items()
     ]
-    return [["seconds", "first prefill", "warm prefills", "first total", "warm totals"], *rows]
+    is_timed = any(value != ABSENT for row in rows for value in row[1:])
+    return [["seconds", "first prefill", "warm prefills", "first total", "warm totals"], *rows] if is_timed else []
+
+
+def _not_comparable(request: RequestRecord) -> str | None:
+    if request["timings_comparable"]:
+        return None
+    if not request["reference"]["total_seconds"]:
+        return "the reference scored live's tokens in one pass, and did not decode them."
+    if request["tokens_equal"] is False:
+        return "the two did not decode the same tokens from start to end."
+    return "live ran elsewhere, and was not timed here."
 
 
 def _probe(probe: ProbeRecord) -> Data:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from driftmatrix import notation
 from driftmatrix.audit.axes import ABSENT
-from driftmatrix.audit.row import Row, is_weak, requests_of, tokens_differ
-from driftmatrix.records.types import BatchShare, Output, RatioRecord, RequestRecord
+from driftmatrix.audit.row import LIVE, Row, is_weak, leader_of, requests_of, shows_only_chosen, tokens_differ
+from driftmatrix.records.types import BatchShare, Output, Parameters, RatioRecord, RequestRecord
 
 KV = ("layer", "slot", "state")
 LOGITS = ("logits", "position")
@@ -19,8 +20,7 @@ class Figures:
 
     evidence: str
     first_difference: str
-    kv: str
-    logits: str
+    error: str
     stage: str
     cause: str
     operator: str
@@ -30,8 +30,7 @@ def figures(row: Row) -> Figures:
     return Figures(
         _evidence(row),
         _first_difference(row),
-        ratio_text(largest(row, KV)),
-        ratio_text(largest(row, LOGITS)),
+        ratio_text(error_of(row)),
         "unknown" if row.stage == "unexplained" else row.stage or ABSENT,
         "not found" if row.cause == "unexplained" else row.cause or ABSENT,
         row.operator or ABSENT,
@@ -49,19 +48,35 @@ def worst_ratios(row: Row) -> dict[str, RatioRecord]:
 
 
 def largest(row: Row, names: Iterable[str]) -> float | None:
-    """The largest of the named ratios: infinite where one is not finite, and None where none was measured.
-
-    A batch of rollouts has its mean, unless one rollout by itself is beyond a bound.
-    """
-    batch = row.head.get("batch") if row.head and "logits" in names else None
-    if batch and not any(_size(one) > one["bound"] and row.verdict == "drift" for one in worst_ratios(row).values()):
-        return share_ratio(batch["shares"][0])
+    """The largest of the named ratios: infinite where one is not finite, and None where none was measured."""
     return max((_size(ratio) for name, ratio in worst_ratios(row).items() if name in names), default=None)
 
 
 def error_of(row: Row) -> float | None:
-    """The one figure that stands for a cell, in times what rounding gives."""
-    return largest(row, (*KV, *LOGITS))
+    """The one figure that stands for a cell, in times what rounding gives: the one that its finding rests on.
+
+    That is a faulty module's own error, else the figure in the reason for the verdict, else a batch's mean. A drift
+    that rests on no figure, such as a wrong prompt, has none.
+    """
+    leader, requests = leader_of(row), requests_of(row)
+    said = requests[leader]["statements"] if leader is not None and requests else []
+    reasons = sorted(
+        (one for one in said if not one["kind"].startswith("note.")), key=lambda one: one["kind"] != "operator"
+    )
+    if (stated := next((size for size in map(_stated, reasons) if size is not None), None)) is not None:
+        return stated
+    if batch := row.probe == LIVE and row.head and row.head.get("batch"):
+        return share_ratio(batch["shares"][0])
+    return None if said and row.verdict == "drift" else largest(row, (*KV, *LOGITS))
+
+
+def _stated(statement: Parameters) -> float | None:
+    if statement["kind"] in ("not_finite", "aborted.not_finite"):
+        return math.inf
+    inner = statement.get("ratio", statement.get("reason"))
+    if isinstance(inner, dict):
+        return _stated(inner)
+    return None if "ratio" not in statement else math.inf if inner is None else float(inner)
 
 
 def share_ratio(share: BatchShare) -> float | None:
@@ -69,11 +84,7 @@ def share_ratio(share: BatchShare) -> float | None:
 
 
 def ratio_text(ratio: float | None) -> str:
-    if ratio is None:
-        return ABSENT
-    if math.isinf(ratio):
-        return "NaN"
-    return f"{ratio:.1f}" if ratio < 99.95 else f"{ratio:.0f}" if ratio < 99_999 else f"{ratio:.0e}"
+    return ABSENT if ratio is None else notation.ratio_text(ratio)
 
 
 def around_difference(request: RequestRecord) -> tuple[str, str, str]:
@@ -105,10 +116,15 @@ def _size(ratio: RatioRecord) -> float:
     return math.inf if ratio["ratio"] is None else ratio["ratio"]
 
 
+def evidence_names(row: Row) -> list[str]:
+    """A record has one word for logprobs, whether or not the rivals' came with the chosen token's."""
+    return ["chosen_logprob" if kind == "top_logprobs" and shows_only_chosen(row) else kind for kind in row.evidence]
+
+
 def _evidence(row: Row) -> str:
     """The kinds of evidence to show: the strong ones, which imply the weak ones, or else the best of the weak."""
-    strong = [kind for kind in ("kv", "logits", "top_logprobs") if kind in row.evidence]
-    kinds = "+".join(strong[:2] or [kind for kind in ("ids", "text") if kind in row.evidence][:1]) or ABSENT
+    names = evidence_names(row)
+    kinds = "+".join([kind for kind in names if kind not in ("ids", "text")][:2] or names[:1]) or ABSENT
     return f"{kinds} (weak)" if is_weak(row) else kinds
 
 

@@ -1,10 +1,11 @@
 """Findings with their probes' answers, each said once however many cells share it."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from driftmatrix.audit.row import Row, numbered
+from driftmatrix.audit.row import Row, leader_of, numbered, requests_of, tokens_differ
 from driftmatrix.audit.text import spans
 from driftmatrix.records.types import Parameters
 
@@ -19,14 +20,52 @@ class Finding:
     probes: tuple[Answer, ...]
 
 
-def findings(rows: Sequence[Row], brief: bool = False) -> list[Finding]:
-    """`brief` leaves out the details, and the probes that ran unasked: the finding says what those showed."""
+def findings(rows: Sequence[Row]) -> list[Finding]:
     groups: defaultdict[tuple[str, tuple[Answer, ...]], list[int]] = defaultdict(list)
     for number, live, probes in numbered(rows):
-        shown = [row for row in probes if not brief or _is_news(row)]
-        text = finding_text(live, brief) + _other_stages(live)
-        groups[text, tuple((probe_label(row.probe, row.verdict), row.finding) for row in shown)].append(number)
+        groups[finding_text(live) + _other_stages(live), answers(probes)].append(number)
     return [Finding(spans(numbers), text, probes) for (text, probes), numbers in groups.items()]
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """One fault, or one way to pass. The first cell that has it speaks for the others, whose figures differ."""
+
+    numbers: list[int]
+    row: Row
+    probes: tuple[Answer, ...]
+    """Without those that ran unasked: the finding says what they showed."""
+
+
+def distinct(rows: Sequence[Row]) -> list[Distinct]:
+    groups: dict[object, Distinct] = {}
+    for number, live, probes in numbered(rows):
+        asked = answers(filter(_is_news, probes))
+        alike = (
+            _fault(live) if live.verdict == "drift" else _without_figures(f"{finding_text(live, brief=True)} {asked}")
+        )
+        groups.setdefault(
+            (live.verdict, live.conflict, tokens_differ(live) and live.verdict != "drift", alike),
+            Distinct([], live, asked),
+        ).numbers.append(number)
+    return list(groups.values())
+
+
+def _fault(row: Row) -> object:
+    leader, requests = leader_of(row), requests_of(row)
+    cause = requests[leader]["cause"] if leader is not None and requests else None
+    if cause and cause["name"] != "unexplained":
+        return row.operator, row.cause, _without_figures(cause["detail"])
+    return row.operator, row.cause, row.stage, row.suspects[:1]
+
+
+def _without_figures(text: str) -> str:
+    """A layer's number stays, since it names a place."""
+    return re.sub(r"(?<!layer )(?<!layers[ .])\b\d[\d.,]*", "", text)
+
+
+def answers(probes: Iterable[Row]) -> tuple[Answer, ...]:
+    return tuple((probe_label(row.probe, row.verdict), row.finding) for row in probes)
 
 
 def probe_label(probe: str, verdict: str) -> str:

@@ -26,12 +26,12 @@ _OPENINGS = {
 }
 
 
-def render(audit: Audit, format: str, *, colour: bool = False) -> str:
-    """The audit as text that ends in a newline. Only the table has colour."""
-    return "".join(_pieces(audit, format, colour))
+def render(audit: Audit, format: str, *, colour: bool = False, verbose: bool = False) -> str:
+    """The audit as text that ends in a newline. Only the table has colour, and only it leaves anything out."""
+    return "".join(_pieces(audit, format, colour=colour, verbose=verbose))
 
 
-def _pieces(audit: Audit, format: str, colour: bool = False) -> Iterable[str]:
+def _pieces(audit: Audit, format: str, **of_table: bool) -> Iterable[str]:
     """The two large formats come a cell at a time, so that writing them needs little memory."""
     if format not in _RENDERERS:
         raise InputError(f"--format {format} is not a format. {suggest(format, FORMATS)}")
@@ -39,7 +39,7 @@ def _pieces(audit: Audit, format: str, colour: bool = False) -> Iterable[str]:
     if format in ("json", "html"):
         pieces: Iterable[str] = renderer.pieces(audit)
         return pieces
-    return [renderer.render(audit, colour=colour) if format == "table" else renderer.render(audit)]
+    return [renderer.render(audit, **of_table) if format == "table" else renderer.render(audit)]
 
 
 def audit_paths(out: Path) -> dict[str, Path]:

@@ -85,7 +85,8 @@ class Audit:
         """For a notebook: the page, in a frame that keeps its script and its style to itself."""
         from driftmatrix.audit.to_html import pieces
 
-        page = html.escape("".join(pieces(self)))
+        # Without a base of its own, a link within the page would load the notebook into the frame.
+        page = html.escape("".join(pieces(self)).replace("<head>", '<head><base href="about:srcdoc">', 1))
         return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{page}"></iframe>'
 
 
@@ -132,7 +133,7 @@ def _cells(runs: list[Folder], planned: dict[str, PlannedCell]) -> list[list[Row
         rows = damaged[cell_id] + [
             row
             for record, run in versions
-            for row in rows_of(record, run.label if len(versions) > 1 else None, cell_id in run.reused)
+            for row in rows_of(record, run.label if len(versions) > 1 else None, cell_id in run.reused, run.path)
         ]
         reason = STALE if cell_id in stale else MISSING
         cells.append(rows or [Row(cell_id, planned[cell_id]["cell"], LIVE, "error", reason, missing=True)])

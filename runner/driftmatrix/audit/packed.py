@@ -17,6 +17,8 @@ class Packed:
         pictures = [{key: request.pop(key) for key in _PICTURES} for request in requests]
         self.head = cast(Record, _interned({**record, "requests": [], "probes": []}))
         """The record without its requests and probes."""
+        self.only_chosen = {len(step) for one in pictures for step in one["first_logprobs"]} - {0} == {1}
+        """Live gave the logprob of each token that it chose, and of no rival."""
         self._requests = zlib.compress(marshal.dumps(requests), 1)
         self._probes = zlib.compress(marshal.dumps(record["probes"]), 1)
         self._pictures = zlib.compress(marshal.dumps(pictures, 2), 1)

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from decimal import Decimal
 
 from driftmatrix.audit.row import Row, not_applied
 from driftmatrix.audit.text import count
 from driftmatrix.errors import InputError
+from driftmatrix.notation import percent
 from driftmatrix.plan.cell import Cell
 from driftmatrix.plan.edges import well_past
 from driftmatrix.plan.shell import rerun_command
@@ -54,7 +54,7 @@ def sharpest(passing: Sequence[Row]) -> Iterator[str]:
     if found:
         fault = min(one["fault"] for one in found)
         sizes = [one["size"] for one in found if one["fault"] == fault]
-        least, most = _percent(min(sizes)), _percent(max(sizes))
+        least, most = percent(min(sizes)), percent(max(sizes))
         size = least if least == most else f"{least} to {most}, by cell,"
         yield f"The evidence would have shown {_FAULTS[fault]} being {size} too large."
 
@@ -82,7 +82,3 @@ def _how(row: Row, edge: EdgeRecord) -> str:
             room = "Start live with room for it, and run" if _lacked_room(row) else "To reach it"
             return f"{room}: {scrubbed(rerun_command(cell))}"
     return "Record a longer request to reach it."
-
-
-def _percent(share: float) -> str:
-    return f"{Decimal(f'{100 * share:.2g}'):f} %"

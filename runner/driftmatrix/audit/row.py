@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 from driftmatrix.audit.packed import Packed, Unpacking
 from driftmatrix.errors import InputError
 from driftmatrix.paths import without_home
 from driftmatrix.plan.cell import Cell, hidden_keys, route_of
-from driftmatrix.plan.shell import rerun_command
+from driftmatrix.plan.shell import repro_command, rerun_command
 from driftmatrix.records.types import CellValues, ProbeRecord, Record, RequestRecord
 from driftmatrix.verdict import Evidence, Gate, Stage, Verdict, fails_gate
 
@@ -51,6 +52,8 @@ class Row:
     """The path in transformers of the smallest module that the evidence convicts."""
     suspects: tuple[str, ...] = ()
     """The paths that the evidence points to, the likeliest first. Only `operator` is a conviction."""
+    folder: Path | None = field(default=None, compare=False)
+    """The run's folder that holds the record."""
 
     @property
     def head(self) -> Record | None:
@@ -59,7 +62,7 @@ class Row:
         return packed.head if packed else None
 
 
-def rows_of(packed: Packed, conflict: str | None = None, reused: bool = False) -> list[Row]:
+def rows_of(packed: Packed, conflict: str | None = None, reused: bool = False, folder: Path | None = None) -> list[Row]:
     """A record's live row, then its probes' rows."""
     record = packed.head
     live = Row(
@@ -77,6 +80,7 @@ def rows_of(packed: Packed, conflict: str | None = None, reused: bool = False) -
         reused,
         operator=record["operator"],
         suspects=tuple(record.get("suspects", ())),
+        folder=folder,
     )
     probes = [
         Row(
@@ -135,6 +139,25 @@ def rerun_of(row: Row) -> str | None:
     with suppress(KeyError, TypeError, ValueError, InputError):  # the plan may be from another release, or edited
         return None if not row.cell or "planted" in row.cell else without_home(rerun_command(Cell.of(row.cell)))
     return None
+
+
+def repro_of(row: Row, gate: Gate, absolute: bool = True) -> str | None:
+    """The command that shrinks a failing cell and writes its reproducer."""
+    if row.folder and fails(row, gate):
+        with suppress(KeyError, TypeError, ValueError, InputError):
+            folder = row.folder.absolute() if absolute else row.folder
+            return without_home(repro_command(Cell.of(row.cell), str(folder), row.id, gate))
+    return None
+
+
+def leader_of(row: Row) -> int | None:
+    """The index of the request that set the verdict. A record of the first format does not say."""
+    return row.head["leader"] if row.head and row.probe == LIVE else None
+
+
+def shows_only_chosen(row: Row) -> bool:
+    packed: Packed | None = vars(row)["packed"]
+    return bool(packed and packed.only_chosen)
 
 
 def is_weak(row: Row) -> bool:

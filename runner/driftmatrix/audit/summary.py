@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from driftmatrix.audit.axes import option_name, reference_name, route_name
+from driftmatrix.audit.glossary import stage_in_words
 from driftmatrix.audit.reach import found_gpus, judged_against, sharpest, unreached_edges
 from driftmatrix.audit.row import Row, fails, is_weak, live_rows, passes, requests_of, tokens_differ
 from driftmatrix.audit.rules import options_of_failures, separating
@@ -46,6 +47,11 @@ def summarise(rows: Sequence[Row], gate: Gate, exit_code: int, earlier_failures:
     if earlier_failures:
         lines.append(f"History keeps {count(earlier_failures, 'earlier failure')}, which the gate does not count.")
     return "\n".join(map(one_line, lines))
+
+
+def restating(live: list[Row]) -> set[str]:
+    """The summary's lines that only say again what the findings and the table say."""
+    return set(map(one_line, (*_places(live), *_errors(live), _counts(live))))
 
 
 def verdict_counts(rows: Sequence[Row]) -> dict[Verdict, int]:
@@ -102,15 +108,10 @@ def _of_self_test(live: list[Row]) -> Iterator[str]:
 def _failures(live: list[Row], gate: Gate) -> Iterator[str]:
     failing = [row for row in live if fails(row, gate)]
     drifting = [row for row in failing if row.verdict == "drift"]
-    if searched := [row for row in drifting if not row.cell.get("reference.server")]:
-        places = Counter(map(_place, searched))
-        for place, number in places.most_common(4):
-            yield place[0].upper() + place[1:] if len(drifting) == 1 else f"In {count(number, 'cell')}, {place}"
-        if len(places) > 4:
-            yield "The other cells that drift have other causes or stages."
-        requests = (request for row in drifting for request in requests_of(row) if request["verdict"] == "drift")
-        if {any(map(_needs_a_hit, request["statements"])) for request in requests} == {True}:
-            yield "It fails only on a cache hit: the same prompts pass cold."
+    yield from _places(live)
+    requests = (request for row in drifting for request in requests_of(row) if request["verdict"] == "drift")
+    if {any(map(_needs_a_hit, request["statements"])) for request in requests} == {True}:
+        yield "It fails only on a cache hit: the same prompts pass cold."
     if others := len(failing) - len(drifting):
         what = "are not bit-equal to" if gate == "exact" else "differ from"
         yield f"In {count(others, 'cell')} the error is only rounding, but the results {what} the reference's."
@@ -123,16 +124,31 @@ def _failures(live: list[Row], gate: Gate) -> Iterator[str]:
         yield from _rule("It fails only where", failing, passing)
 
 
+def _places(live: Sequence[Row]) -> Iterator[str]:
+    drifting = [row for row in live if row.verdict == "drift"]
+    places = Counter(_place(row) for row in drifting if not row.cell.get("reference.server"))
+    for place, number in places.most_common(4):
+        yield place[0].upper() + place[1:] if len(drifting) == 1 else f"In {count(number, 'cell')}, {place}"
+    if len(places) > 4:
+        yield "The other cells that drift have other causes or stages."
+
+
 def _needs_a_hit(said: Parameters) -> bool:
     return bool(said["kind"] == "only_warm" and said["confirmed"])
 
 
 def _place(row: Row) -> str:
-    stage = f"at the stage {row.stage}" if row.stage not in (None, "unexplained") else None
-    where = " ".join(filter(None, [row.operator and f"in {row.operator}", stage]))
+    where = ", ".join(filter(None, [row.operator and f"in {row.operator}", stage_in_words(row.stage)]))
     if row.cause in (None, "unexplained"):
         return f"the fault is {where}, and its cause was not found." if where else "the cause was not found."
     return f"the cause is {row.cause}{', ' * bool(where)}{where}."
+
+
+def _errors(live: Sequence[Row]) -> Iterator[str]:
+    if broken := [row.finding for row in live if row.head and row.verdict == "error"]:
+        reason = one_line(broken[0].partition("\nTraceback")[0])
+        reason = reason if len(reason) <= 160 else reason[:157] + "..."
+        yield f"{count(len(broken), 'cell')} ended in an error{', the first with' * (len(set(broken)) > 1)}: {reason}"
 
 
 def _gaps(live: list[Row], gate: Gate) -> Iterator[str]:
@@ -140,10 +156,7 @@ def _gaps(live: list[Row], gate: Gate) -> Iterator[str]:
     missing = sum(row.missing for row in lost)
     broken = [row for row in live if row.head and row.verdict == "error"]
     if broken:
-        reason = one_line(broken[0].finding)
-        reason = reason if len(reason) <= 160 else reason[:157] + "..."
-        same = len({row.finding for row in broken}) == 1
-        yield f"{count(len(broken), 'cell')} ended in an error{'' if same else ', the first with'}: {reason}"
+        yield from _errors(live)
         yield from _rule("Errors come only where", broken, [row for row in live if row.verdict != "error"])
     if missing:
         yield f"Missing: {count(missing, 'planned cell')} never ran or did not finish. The same command resumes."

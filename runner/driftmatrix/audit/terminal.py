@@ -1,4 +1,4 @@
-"""Lines for a terminal, never wider than 100 columns.
+"""Lines for a terminal, at most 100 columns wide except for commands and tracebacks.
 
 rich measures, wraps and colours. Its Table is not used: it cuts or folds values to fit, and takes seconds on
 a thousand rows.
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len, chop_cells
 from rich.style import Style
 
-from driftmatrix.audit.text import one_line
+from driftmatrix.audit.text import one_line, visible
 
 WIDTH = 100
 GAP = "  "
@@ -31,7 +31,7 @@ class Column:
 
 
 class Screen:
-    """Collects lines. All text passes through `one_line`, so nothing in it reaches the terminal as a command."""
+    """Collects lines. All text passes through `visible`, so nothing in it reaches the terminal as a command."""
 
     def __init__(self, colour: bool) -> None:
         self._colour = colour
@@ -46,6 +46,17 @@ class Screen:
     def say(self, text: str, *, lead: str = "", style: str = "") -> None:
         """Adds a paragraph that starts with `lead`, and whose later lines are indented to clear it."""
         self.flow(re.findall(r"\S+", one_line(text)), lead=lead, style=style, gap=" ")
+
+    def quote(self, text: str, *, lead: str) -> None:
+        """A paragraph, and then any further lines as they are, since a traceback's lines and indents have meaning."""
+        first, *others = text.split("\n")
+        self.say(first, lead=lead)
+        for line in others:
+            self.command(line, lead=" " * cell_len(lead))
+
+    def command(self, text: str, *, lead: str) -> None:
+        """One line however long it is, so that it can be copied."""
+        self._lines.append((lead + visible(text.expandtabs(4))).rstrip())
 
     def flow(self, items: Sequence[str], *, lead: str = "", style: str = "", gap: str = GAP) -> None:
         """Items in as few lines as hold them. Only one that is longer than a line is split."""

@@ -6,7 +6,7 @@ import math
 import re
 
 from driftmatrix.audit.axes import NOT_APPLIED, show
-from driftmatrix.audit.figures import RATIOS, largest
+from driftmatrix.audit.figures import RATIOS, error_of, largest
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.row import LIVE, Row, is_weak, not_applied
 from driftmatrix.audit.text import one_line
@@ -14,7 +14,7 @@ from driftmatrix.audit.text import one_line
 _RESULTS = (
     *("probe", "verdict", "first_difference", "tokens_equal", "stage", "other_stages", "cause", "evidence", "weak"),
     *("logits_ratio", "position_ratio", "choice_ratio", "layer_ratio", "slot_ratio", "finding", "conflict", "id"),
-    *("operator", "state_ratio"),
+    *("operator", "state_ratio", "error"),
 )
 """A new column goes last, so that a program may read these by position."""
 
@@ -41,6 +41,7 @@ def _results(row: Row) -> list[object]:
         "other_stages": " ".join(live["other_stages"]) if live else None,
         "evidence": " ".join(row.evidence),
         "weak": is_weak(row),
+        "error": _rounded(error_of(row)),
         **{f"{name}_ratio": _rounded(largest(row, [name])) for name in RATIOS},
     }
     return [fields[name] if name in fields else getattr(row, name) for name in _RESULTS]

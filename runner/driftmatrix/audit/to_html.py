@@ -5,6 +5,7 @@ which is what lets a thousand cells open at once.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from driftmatrix.audit.axes import axes_of
 from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figures_table, plots, shares_table
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.detail import detail
-from driftmatrix.audit.figures import KV, LOGITS, figures, largest, ratio_text
+from driftmatrix.audit.figures import error_of, figures
 from driftmatrix.audit.findings import finding_text
-from driftmatrix.audit.glossary import FIRST_DIFFERENCE, RATIO, TERMS
+from driftmatrix.audit.glossary import TERMS, stage_in_words
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.pictures import MAP_SCALE
-from driftmatrix.audit.row import fails, live_rows, numbered, passes, tokens_differ
+from driftmatrix.audit.row import fails, live_rows, numbered, passes, repro_of, tokens_differ
 from driftmatrix.audit.rules import telling_keys
 from driftmatrix.audit.summary import is_self_test, verdict_counts
 from driftmatrix.audit.text import one_line, spans, visible
@@ -43,10 +44,11 @@ def pieces(audit: Audit) -> Iterator[str]:
             "axes": [one_line(axes.shown(row, key)) for key in axes.varying],
             "figures": figures(row),
             "brief": finding_text(row, brief=True),
+            "repro": repro_of(row, audit.gate),
             "passes": passes(row, audit.gate),
             "fails": fails(row, audit.gate),
             "differs": tokens_differ(row),
-            "worst": largest(row, (*KV, *LOGITS)),
+            "worst": error_of(row),
         }
         for number, row, _ in numbered(audit.rows)
     ]
@@ -60,6 +62,7 @@ def pieces(audit: Audit) -> Iterator[str]:
         "rows_at_first": ROWS_AT_FIRST,
         "plots": plots(audit.rows),
     }
+    stages = dict.fromkeys(filter(None, (stage_in_words(row.stage) for row in audit.rows)))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE),
         autoescape=True,
@@ -69,14 +72,15 @@ def pieces(audit: Audit) -> Iterator[str]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters["breakable"] = _breakable
     return environment.get_template("audit.html.j2").generate(
         audit=audit,
         state="skipped" if self_test else {HOLDS: "noise", FAILS: "drift"}.get(audit.exit_code, "inconclusive"),
         self_test=self_test,
         notable=_notable(cells),
-        terms=TERMS | {"first difference": FIRST_DIFFERENCE, "KV or logits error": RATIO},
-        ratio_text=ratio_text,
+        terms=TERMS,
         summary=audit.summary.splitlines(),
+        stages=list(stages),
         counts=verdict_counts(audit.rows),
         axes=axes,
         cells=cells,
@@ -90,11 +94,11 @@ def pieces(audit: Audit) -> Iterator[str]:
         signs=SIGNS,
         rows_at_first=ROWS_AT_FIRST,
         shared=_script_data(shared),
-        details=(_script_data(detail(row, passages)) for row in live_rows(audit.rows)),
+        details=(_script_data(detail(row, passages, audit.gate)) for row in live_rows(audit.rows)),
         passages=passages,
         script_data=_script_data,
         style=_source("audit.css"),
-        script=_source("dom.js", "charts.js", "detail.js", "overview.js", "rollouts.js"),
+        script=_source("dom.js", "readout.js", "charts.js", "detail.js", "find.js", "overview.js", "rollouts.js"),
     )
 
 
@@ -105,6 +109,11 @@ def _notable(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
         failing, key=lambda cell: (not cell["fails"], VERDICTS.index(cell["row"].verdict), -(cell["worst"] or 0))
     )
     return ranked or [cell for cell in cells if cell["differs"]]
+
+
+def _breakable(text: str) -> Markup:
+    """A path or a key that a narrow column may break after its dots and slashes."""
+    return Markup("<wbr>").join(re.split(r"(?<=[/=,])|(?<=\.)(?!\d+$)", visible(text)))
 
 
 def _script_data(data: object) -> Markup:

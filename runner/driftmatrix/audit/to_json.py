@@ -1,8 +1,9 @@
 """audit.json, whose schema is `audit.v1.json`. One row a line, so that grep and diff work on it."""
 
+import math
 from collections.abc import Iterator
 
-from driftmatrix.audit.figures import worst_ratios
+from driftmatrix.audit.figures import error_of, worst_ratios
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.row import LIVE, Row, is_weak, not_applied, probes_of, requests_of
 from driftmatrix.audit.text import strict_json
@@ -63,6 +64,7 @@ def _row(row: Row) -> dict[str, object]:
         "edges": live["edges"] if live else [],
         "suspects": row.suspects,
         "batch": live.get("batch") if live else None,
+        "error": error if (error := error_of(row)) is None or math.isfinite(error) else None,
     }
 
 

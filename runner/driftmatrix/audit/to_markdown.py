@@ -10,16 +10,13 @@ from driftmatrix.audit.bringup import bringup_cells
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.figures import around_difference, figures
 from driftmatrix.audit.findings import Finding, findings, renderings
-from driftmatrix.audit.glossary import FIRST_DIFFERENCE, RATIO, TERMS
+from driftmatrix.audit.glossary import TERMS
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.modules import CORRECTION, MATCH_COLUMNS, matchings
-from driftmatrix.audit.row import numbered, passes, probes_of, requests_of, rerun_of, tokens_differ
-from driftmatrix.audit.text import markdown, one_line, spans
+from driftmatrix.audit.row import numbered, passes, probes_of, repro_of, requests_of, rerun_of, tokens_differ
+from driftmatrix.audit.text import markdown, one_line, spans, visible
 
-_LEGEND = " ".join(
-    f"*{term}*: {meaning}."
-    for term, meaning in (TERMS | {"first difference": FIRST_DIFFERENCE, "error": RATIO}).items()
-)
+_LEGEND = " ".join(f"*{term}*: {meaning}." for term, meaning in TERMS.items())
 _SHOWN = 10
 """Cells that get a command, and tables of rival logits. A pull request has no room for more."""
 
@@ -73,11 +70,11 @@ def _results(audit: Audit, axes: Axes) -> str:
                 row.verdict + (" (conflicting)" if row.conflict else ""),
                 found.evidence,
                 f"{sum(equal)}/{len(requests)}" if equal else "-",
-                *(found.first_difference, found.kv, found.logits, found.stage, found.cause),
+                *(found.first_difference, found.error, found.stage, found.cause),
                 *[found.operator] * named,
             ]
         )
-    results = ("verdict", "evidence", "equal outputs", "first difference", "KV error", "logits error", "stage", "cause")
+    results = ("verdict", "evidence", "equal outputs", "first difference", "error", "stage", "cause")
     return table(["cell", *axes.varying, *results, *["operator"] * named], rows)
 
 
@@ -93,7 +90,11 @@ def _cells(finding: Finding) -> str:
 
 
 def _findings(audit: Audit) -> Iterator[str]:
-    return (f"- {_cells(finding)} {markdown(finding.text)}" for finding in findings(audit.rows))
+    for finding in findings(audit.rows):
+        first, *traceback = visible(finding.text).splitlines() or [""]
+        yield f"- {_cells(finding)} {markdown(first)}"
+        if traceback:  # an indented block, which nothing in it can close
+            yield from ("", *(" " * 6 + line for line in traceback), "")
 
 
 def _probes(audit: Audit) -> Iterator[str]:
@@ -131,6 +132,11 @@ def _reruns(audit: Audit) -> list[str]:
     cells = [(number, row) for number, row, _ in numbered(audit.rows) if row.cell]
     notable = [(number, row) for number, row in cells if not passes(row, audit.gate) or tokens_differ(row)] or cells
     lines = [f"- Cell {number}: {_code(rerun)}" for number, row in notable[:_SHOWN] if (rerun := rerun_of(row))]
+    lines += [
+        f"- A reproducer of cell {number}: {_code(command)}"
+        for number, row in notable[:1]
+        if (command := repro_of(row, audit.gate, absolute=False))
+    ]
     more = f"audit.html has the commands of {len(notable) - _SHOWN:,} more cells." * (len(notable) > _SHOWN)
     return ["\n".join(lines), more]
 

@@ -62,7 +62,7 @@ def to_record(planned: PlannedCell, result: CellResult, tokenizer: Tokenizer, se
         "not_applied": list(result.not_applied),
         "verdict": result.leader.verdict,
         "finding": words(*result.said),
-        "brief": words(*result.brief),
+        "brief": words(*result.brief, brief=True),
         "leader": next(index for index, one in enumerate(requests) if one is result.leader),
         "evidence": [kind for kind in EVIDENCE if any(kind in one.evidence for one in requests)],
         "weak": any(one.evidence in (("ids",), ("text",)) for one in requests),

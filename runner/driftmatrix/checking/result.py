@@ -1,7 +1,6 @@
 """What the check of a cell found, as data. `checking/record.py` writes it down."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,15 @@ from driftmatrix.statement import Statement, state
 from driftmatrix.trace import Request
 from driftmatrix.verdict import VERDICTS, Evidence, Verdict
 
-_DETAIL = ("oracle_picks", "unsettled", "from_shape", "note.rounding", "note.one_request")
+_DETAIL = (
+    "oracle_picks",
+    "unsettled",
+    "from_shape",
+    "in_modules",
+    "note.rounding",
+    "note.one_request",
+    "note.converted",
+)
 _ONCE_NAMED = ("replay", "note.modules", "fault.prefill_shape", "fault.handover", "fault.decode", "fault.head")
 _OF_A_PASS = ("note.modules", "note.sharpness")
 _OF_A_BATCH = ("beneath.together", "within.batch", "beyond.batch", "sides.differ", "sides.declared", "sides.undecided")
@@ -139,29 +146,14 @@ class CellResult:
         whose = [state("in_request", name=leader.request.name)] * (notable and self.read > 1 and not of_batch)
         notes = [*leader.decision.notes, *named, *self.notes]
         notes += [state("note.sharpness", **self.sharpness)] if self.sharpness else []
-        return [*whose, *leader.decision.said, *self._beside_the_table(), *notes]
+        return [*whose, *leader.decision.said, *self._earliest(), *notes]
 
-    def _beside_the_table(self) -> Iterator[Statement]:
-        """Says which requests the table's figures come from, where they are not the leader's.
-
-        The table has the extremes of all.
-        """
-        leader = self.leader
-        first = min(self.requests, key=lambda one: urgency(one)[1])
-        if urgency(first)[1] < urgency(leader)[1] and not first.request.sampler:
-            yield state(
-                "earliest", name=first.request.name, index=first.first_difference, also=urgency(leader)[1] < math.inf
-            )
-        if leader.decision.reason and leader.decision.reason.kind == "beyond":
-            shown = [(ratio, one) for one in self.requests for ratio in one.ratios if ratio.name != "choice"]
-            ratio, one = max(shown, key=lambda pair: pair[0].ratio, default=(None, leader))
-            if (
-                ratio
-                and math.isfinite(ratio.ratio)
-                and ratio.ratio > 1.01 * leader.decision.reason.values["ratio"].values["ratio"]
-            ):
-                name = None if one is leader else one.request.name
-                yield state("largest", ratio=ratio.ratio, where=ratio.where, name=name)
+    def _earliest(self) -> list[Statement]:
+        """Names the request that the table's first difference comes from, where that is not the leader."""
+        first, own = min(self.requests, key=lambda one: urgency(one)[1]), urgency(self.leader)[1]
+        if urgency(first)[1] < own and not first.request.sampler:
+            return [state("earliest", name=first.request.name, index=first.first_difference, also=own < math.inf)]
+        return []
 
     @property
     def brief(self) -> list[Statement]:
@@ -170,9 +162,11 @@ class CellResult:
         omitted = {*_DETAIL, *_ONCE_NAMED * self.names_a_cause, *_OF_A_PASS * self.passes}
         omitted |= {"differs", "earliest"} if leader.verdict == "drift" else set()
         if leader.decision.operator or (leader.decision.cause and leader.decision.cause.name != "unexplained"):
-            omitted |= {"beyond", "largest"}  # the cause or the module says where, and the table has the size
-        if not self.worst_first and all(one.kind in omitted for one in self._beside_the_table()):
-            omitted.add("in_request")  # or else it matters which request is meant
+            omitted |= {"beyond"}  # the cause or the module says where, and the table has the size
+        if self.passes:
+            omitted |= {"in_request", "earliest"} if leader.first_difference is None else {"earliest"}
+        elif not self.worst_first:
+            omitted.add("in_request")  # of a log, it matters which line is meant
         return [
             one for one in self.said if (one.values["said"] if one.kind == "of_request" else one).kind not in omitted
         ]

@@ -238,7 +238,7 @@ def _convicting(result: RequestResult, inspection: Inspection) -> Finding:
     return Finding(
         "drift",
         reason,
-        (reason, *report.findings(inspection), state("note.repro")),
+        (reason, *report.findings(inspection)),
         stage=report.stage(inspection),
         cause=report.diagnosis(inspection),
         operator=next((fault.path for fault in inspection.faults if fault.path), None),

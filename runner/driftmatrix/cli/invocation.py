@@ -26,6 +26,7 @@ class Invocation:
     config_name: str | None
     shows: list[str]
     """Hydra's flags that print something and run nothing."""
+    verbose: bool = False
 
     @property
     def matrix(self) -> str | None:
@@ -48,7 +49,7 @@ def read_invocation(words: Sequence[str], keys: Mapping[str, Key] = KEYS) -> Inv
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--package", "-p")
     parser.add_argument("--info", "-i", nargs="?", const="all")
-    for flag in ("--resolve", "--hydra-help"):
+    for flag in ("--resolve", "--hydra-help", "--verbose"):
         parser.add_argument(flag, action="store_true")
     for word in words:
         if word.startswith("--") and (key := word[2:].partition("=")[0]) in keys:
@@ -75,7 +76,7 @@ def read_invocation(words: Sequence[str], keys: Mapping[str, Key] = KEYS) -> Inv
     _check_config_dir(given.config_dir, given.config_name)
     shell = read_overrides((word for word in given.words if word not in hydra and word not in names), keys)
     names = [without_home(name) for name in names]
-    return Invocation(names, shell, hydra, given.multirun, given.config_dir, given.config_name, shows)
+    return Invocation(names, shell, hydra, given.multirun, given.config_dir, given.config_name, shows, given.verbose)
 
 
 def _is_name(word: str) -> bool:

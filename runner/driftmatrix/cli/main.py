@@ -35,6 +35,7 @@ driftmatrix: is it rounding or a bug, and where?
 MATRIX is a YAML file, or one of: {matrices}.
 engine=FILE.py:NAME makes your own engine the route under test, and server=NAME server.url=URL a server.
 A shell value replaces the matrix's axis of that name, and key=a,b makes it an axis.
+--verbose prints every cell, key and finding in full.
 Hydra's flags work too: --cfg job, --info, --config-dir, --hydra-help, hydra/launcher=joblib.
 
 Exit codes: 0 the gate holds, 1 it does not, 2 bad input, 3 could not check.
@@ -113,6 +114,7 @@ def _audit(words: Sequence[str]) -> int:
     parser.add_argument("--format", choices=FORMATS, default="table", type=str.lower)
     parser.add_argument("--gate", choices=GATES, help="default: the strictest that any of the runs had")
     parser.add_argument("--baseline", metavar="OLD", type=local, help="list what changed since this run")
+    parser.add_argument("--verbose", action="store_true", help="in the table: every cell, key and finding in full")
     options = ("gate=", "format=", "baseline=")  # spelt as the other commands' keys are
     given = parser.parse_intermixed_args([f"--{word}" if word.startswith(options) else word for word in words])
     audit = load_audit(given.folders, given.gate)
@@ -123,7 +125,7 @@ def _audit(words: Sequence[str]) -> int:
             render_changes(compare(audit, load_audit([given.baseline], audit.gate)), given.format, colour=has_colour())
         )
     else:
-        show(render(audit, given.format, colour=has_colour()))
+        show(render(audit, given.format, colour=has_colour(), verbose=given.verbose))
     return audit.exit_code
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from driftmatrix.sweep.job import run_job
 from driftmatrix.sweep.run import Launcher, run_plan
 from driftmatrix.sweep.worker import Worker
 
-_asked: ContextVar[tuple[str | None, Axes, Axes]] = ContextVar("asked")
+_asked: ContextVar[tuple[str | None, Axes, Invocation]] = ContextVar("asked")
 """The matrix, the axes of a command on files, and the overrides. They reach the sweeper as they were read, so that
 a run and `plan` cannot read them differently."""
 
@@ -60,7 +61,7 @@ def start(invocation: Invocation, matrix: str | None, files: Axes | None = None)
         words += as_plain_overrides(invocation.shell, [bundled("conf"), Path(invocation.config_dir or bundled("conf"))])
     else:
         words = ["--multirun", *words]
-        _asked.set((matrix, files or {}, invocation.shell))
+        _asked.set((matrix, files or {}, invocation))
         Worker.shared(hardware.environment(invocation.shell.get("threads", [None])[0]))  # imports while this plans
     try:
         with _command_line(words), hydra_errors(), _without_secrets() if invocation.shows else nullcontext():
@@ -121,9 +122,10 @@ def sweep(config: DictConfig, context: HydraContext, task: TaskFunction) -> int:
             for result in launcher.launch(overrides, initial_job_idx=0):
                 _ = result.return_value  # raises what the job raised
 
-    plan = make_plan(*_asked.get(), load)
+    matrix, files, invocation = _asked.get()
+    plan, finish = make_plan(matrix, files, invocation.shell, load), partial(finish_run, verbose=invocation.verbose)
     if launcher_kind(config) == "BasicLauncher":
-        return run_plan(plan, Launcher(launch), finish_run)
+        return run_plan(plan, Launcher(launch), finish)
     stated = OmegaConf.select(config, "hydra.launcher.n_jobs", default=0) or 0
     workers = plan.settings.workers or (stated if stated > 0 else 2)
-    return run_plan(plan, Launcher(launch, workers, in_process=False, scheduled=is_scheduled(config)), finish_run)
+    return run_plan(plan, Launcher(launch, workers, in_process=False, scheduled=is_scheduled(config)), finish)

@@ -30,9 +30,9 @@ def tell(message: str) -> None:
     print(visible(message), file=sys.stderr)
 
 
-def finish_run(out: Path) -> int:
+def finish_run(out: Path, verbose: bool) -> int:
     audit = load_audit([out])
-    show(render(audit, "table", colour=has_colour()))
+    show(render(audit, "table", colour=has_colour(), verbose=verbose))
     try:
         write_audit(audit, out)
     except StoreError as error:

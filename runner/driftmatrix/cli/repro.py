@@ -22,7 +22,7 @@ from driftmatrix.plan.keys import KEYS, read_choice
 from driftmatrix.plan.kinds import whole
 from driftmatrix.plan.matrix import Axes
 from driftmatrix.plan.route_options import OPTION_PREFIX, EngineOptions
-from driftmatrix.plan.shell import literal
+from driftmatrix.plan.shell import guarded_keys, literal
 from driftmatrix.plan.weights import checkpoint_of
 from driftmatrix.records.types import Record
 from driftmatrix.repro.folder import PROMPTS, Reproducer, check_folder, write_reproducer
@@ -135,9 +135,8 @@ def _axes(recorded: Cell, invocation: Invocation) -> Axes:
 
 
 def _guarded(recorded: Cell, invocation: Invocation) -> list[str]:
-    """The cell's keys that run a program or pick a secret. They are never taken from a record."""
-    values = {key: value for key, value in recorded.values().items() if recorded.applies(key)}
-    guarded = [key for key, value in values.items() if value and key in CELL_KEYS and not CELL_KEYS[key].in_matrices]
+    """The cell's guarded keys, once it is sure that they were given again."""
+    values, guarded = recorded.values(), guarded_keys(recorded)
     if needed := [key for key in guarded if key not in invocation.shell and key != "engine.python"]:
         words = shlex.join(f"{key}={literal(values[key])}" for key in guarded if key not in invocation.shell)
         raise InputError(f"{needed[0]} is never taken from a record. If you trust it, give it again: add {words}")

@@ -2,12 +2,14 @@
 
 import re
 import shlex
+from dataclasses import replace
 from typing import Any
 
 from driftmatrix.paths import HELD
 from driftmatrix.plan.cell import CELL_KEYS, Cell
 from driftmatrix.plan.keys import show
-from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS
+from driftmatrix.plan.route_options import OPTION_PREFIX, ROUTE_KEYS, EngineOptions
+from driftmatrix.secret import PLACEHOLDER
 
 _ALWAYS = ("model", "width", "precision", "input", "output", "requests")
 
@@ -47,3 +49,18 @@ def rerun_command(cell: Cell) -> str:
     return shlex.join(
         ["driftmatrix", ROUTE_KEYS[cell.route].command, *filter(None, [cell.file, cell.trainer_file]), *words]
     )
+
+
+def guarded_keys(cell: Cell) -> list[str]:
+    """The cell's keys that run a program or pick a secret. They are never taken from a record."""
+    used = (key for key, value in cell.values().items() if value and cell.applies(key))
+    return [key for key in used if key in CELL_KEYS and not CELL_KEYS[key].in_matrices]
+
+
+def repro_command(cell: Cell, folder: str, cell_id: str, gate: str) -> str:
+    """It gives again what `driftmatrix repro` does not take from the record: the guarded keys, and secrets."""
+    guarded = guarded_keys(replace(cell, engine=EngineOptions()) if cell.engine.is_held else cell)
+    again = (key for key, value in cell.values().items() if key in guarded or PLACEHOLDER in str(value))
+    words = [f"{key}={literal(cell.values()[key])}" for key in again] + [f"gate={gate}"] * (gate != "noise")
+    named = folder if re.match(r"[/~]|[^=-][^=]*$", folder) else f"./{folder}"  # or else it reads as a key or a flag
+    return shlex.join(["driftmatrix", "repro", named, cell_id, *words])

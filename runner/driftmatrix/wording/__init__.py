@@ -1,7 +1,6 @@
 """Turns statements into English. Every sentence of a finding is a Jinja template in `phrases.yaml`."""
 
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -10,21 +9,18 @@ from typing import Any
 import jinja2
 import yaml
 
+from driftmatrix.notation import digits, percent, ratio_text
 from driftmatrix.statement import Statement
 
 
-def words(*statements: Statement | None) -> str:
-    """The statements one after another, with a space between."""
-    said = (_template(one.kind).render(one.values).strip() for one in statements if one)
+def words(*statements: Statement | None, brief: bool = False) -> str:
+    """The statements one after another, with a space between. With `brief`, a phrase leaves out its details."""
+    said = (_template(one.kind, brief).render(one.values).strip() for one in statements if one)
     return " ".join(filter(None, said))
 
 
 def times(ratio: float) -> str:
-    return (f"{ratio:.1f}" if ratio < 100 else f"{ratio:,.0f}" if ratio < 1e7 else f"{ratio:.0e}") + " times"
-
-
-def percent(share: float) -> str:
-    return f"{Decimal(f'{100 * share:.2g}'):f} %" if share < 0.1 else f"{100 * min(share, 1e12):,.0f} %"
+    return f"{ratio_text(ratio)} times"
 
 
 def listed(numbers: Iterable[int], noun: str, total: int | None = None) -> str:
@@ -58,13 +54,13 @@ def phrases() -> dict[str, str]:
     return loaded
 
 
-def _shown(value: Any) -> Any:
-    return words(value) if isinstance(value, Statement) else value
-
-
 @cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, finalize=_shown)
+def _environment(brief: bool) -> jinja2.Environment:
+    def shown(value: Any) -> Any:
+        return words(value, brief=brief) if isinstance(value, Statement) else value
+
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, finalize=shown)
+    environment.globals["brief"] = brief
     environment.filters |= {
         "times": times,
         "percent": percent,
@@ -72,12 +68,13 @@ def _environment() -> jinja2.Environment:
         "both": both,
         "setting": setting,
         "number": format,
+        "digits": digits,
         "quoted": repr,
-        "opening": lambda value: (text := _shown(value))[:1].upper() + text[1:],
+        "opening": lambda value: (text := shown(value))[:1].upper() + text[1:],
     }
     return environment
 
 
 @cache
-def _template(kind: str) -> jinja2.Template:
-    return _environment().from_string(phrases()[kind])
+def _template(kind: str, brief: bool) -> jinja2.Template:
+    return _environment(brief).from_string(phrases()[kind])

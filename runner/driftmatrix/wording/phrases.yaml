@@ -11,8 +11,6 @@ in_request: >-
   In {{ '' if name.startswith('line ') else 'request ' }}{{ name }}:
 earliest: >-
   Request {{ name }} differs {{ 'earlier, ' if also else '' }}at output token {{ index }}.
-largest: >-
-  The table shows the largest error: {{ ratio|times }}, {{ where }}{% if name %}, in request {{ name }}{% endif %}.
 
 # Places
 where.steps: >-
@@ -20,7 +18,7 @@ where.steps: >-
 where.step: >-
   in the logits or logprobs of output token {{ step }}
 where.choice: >-
-  at output token {{ step }}, where live chose a token that is {{ nats|number('.3g') }} nats less likely than the best
+  at output token {{ step }}, where live chose a token that is {{ nats|digits(3) }} nats less likely than the best
 where.head: >-
   in layer {{ layer }} {{ side }}, head {{ head }} of the KV cache, averaged over its positions
 where.slot: >-
@@ -160,20 +158,20 @@ recorded_only: >-
 # A trusted server as the reference
 trusted.within: >-
   {% if by_choice %}Each token that live chose is the trusted server's best, or as good as tied with it. Live showed only token ids, so a small
-  fault could hide.{% else %}Live's logprobs are {{ nats|number('.2g') }} nats from the trusted server's, which is only rounding.{% endif %}
-trusted.beyond: Live is {{ nats|number('.2g') }} nats from the trusted server, {{ where }}. That is {{ ratio|times }} the floor.
+  fault could hide.{% else %}Live's logprobs are {{ nats|digits(2) }} nats from the trusted server's, which is only rounding.{% endif %}
+trusted.beyond: Live is {{ nats|digits(2) }} nats from the trusted server, {{ where }}. That is {{ ratio|times }} the floor.
 trusted.doubt: >-
-  Live is {{ nats|number('.2g') }} nats from the trusted server, {{ where }}. That is {{ ratio|times }} the floor, {% if processed %}but its
+  Live is {{ nats|digits(2) }} nats from the trusted server, {{ where }}. That is {{ ratio|times }} the floor, {% if processed %}but its
   logprobs may be those after the sampler's settings. Send greedy requests.{% elif claimed %}which is too near the bound to call. Raise output.{% else
   %}but rounding to BF16 could give as much. State live's precision to settle it, as in precision=fp16.{% endif %}
-trusted.unsteady: The trusted server differs from itself by {{ nats|number('.2g') }} nats, so nothing can pass against it.
+trusted.unsteady: The trusted server differs from itself by {{ nats|digits(2) }} nats, so nothing can pass against it.
 trusted.prompt: "Live ran another prompt than the one that was sent: {{ edit }}."
 trusted.output: >-
   {% if same %}Live's output is the trusted server's. There were no logprobs to compare, so a small fault could hide.{% else %}There are no logprobs
   to compare, and from the outputs alone rounding cannot be told from a fault.{% endif %}
 note.trusted: >-
-  The floor is {{ floor|number('.2g') }} nats: {% if floor == nats %}the trusted server's own variation{% else %}the usual rounding of {{ (claim or
-  'fp32')|upper }}, as the trusted server {{ 'varies by only ' ~ nats|number('.2g') if nats else 'gives the same logprobs every time' }}{% endif %}.
+  The floor is {{ floor|digits(2) }} nats: {% if floor == nats %}the trusted server's own variation{% else %}the usual rounding of {{ (claim or
+  'fp32')|upper }}, as the trusted server {{ 'varies by only ' ~ nats|digits(2) if nats else 'gives the same logprobs every time' }}{% endif %}.
 note.trusted_sampled: Whether the sampled tokens follow the sampler was not tested.
 
 # Quantization
@@ -192,8 +190,8 @@ note.server_quantized: >-
   %}, and model is not quantized. Give the file that it serves as model, to see whether anything else is wrong.
 note.undeclared: If that is meant, declare it with {{ key }}.
 note.cost: >-
-  Apart from the verdict: against quant.source, these weights have a KL divergence of {{ kl[0]|number('.2g') }} nats (95 %
-  interval {{ kl[1]|number('.2g') }} to {{ kl[2]|number('.2g') }}) and the same top token at {{ top1[0]|percent }} ({{
+  Apart from the verdict: against quant.source, these weights have a KL divergence of {{ kl[0]|digits(2) }} nats (95 %
+  interval {{ kl[1]|digits(2) }} to {{ kl[2]|digits(2) }}) and the same top token at {{ top1[0]|percent }} ({{
   top1[1]|percent }} to {{ top1[2]|percent }}) of {{ positions|number(',') }} positions.
 note.converted: >-
   All {{ count }} weights match quant.source{% if worst %}; the furthest, {{ worst }}, is {{ error|percent }} off{% endif
@@ -426,7 +424,7 @@ forced_prefix: >-
   cache" }}{% else %}do not tie in {{ dtype|upper }}{% endif %}. An FP32 decoder, which starts from the rounded cache,
   picks {{ on_reference or 'neither' }} on {% if on_reference == on_live %}both caches{% else %}the reference's cache and
   {{ on_live or 'neither' }} on live's{% endif %}.{% if oracle %} The oracle, which also computes the cache without
-  rounding, picks {{ oracle }} by {{ lead|number('.2g') }} in the logits.{% endif %}{% if not changed %} The two caches
+  rounding, picks {{ oracle }} by {{ lead|digits(2) }} in the logits.{% endif %}{% if not changed %} The two caches
   give the same bits here.{% endif %}
 front_end.no_tokenizer: The model has no tokenizer to compare with.
 front_end: >-
@@ -529,12 +527,12 @@ fitted: >-
   {% if module and 'paths' not in fit.values %}in {{ module }}{{ ', that is in every layer' if '*' in module and not layers
   else '' }}, {% endif %}{{ fit }}{% if layers %}, {{ layers }}{% endif %}{% if part %}, at {{ part|listed('position') }}
   only{% endif %}{% if decoder_only %}, in the decode steps only{% elif prefill_only %}, in the prefill only{% endif
-  %}{% if ratio is not none %}. {% if name in ('foreign_block', 'missing_slots') %}In the rest of the {{
+  %}{% if ratio is not none and brief and not other_positions %}. That explains the error{% elif ratio is not none %}. {% if name in ('foreign_block', 'missing_slots') %}In the rest of the {{
   'output' if in_output else 'prompt' }}, the error is only{% else %}Apart from this fault, the error is only{%
   endif %} {{ ratio|times }} what rounding gives{% endif %}{% if other_positions %}, except at {{
-  other_positions|listed('position') }}, where something else is wrong{% endif %}{% for other in equal %}{{
-  '. The evidence cannot tell this from: ' if loop.first else '; or ' }}{{ other }}{% endfor %}{% if more %}; or {{ more }}
-  more{% endif %}
+  other_positions|listed('position') }}, where something else is wrong{% endif %}{% set shown = 1 if brief else equal|length %}{% for other in equal[:shown] %}{{
+  '. The evidence cannot tell this from: ' if loop.first else '; or ' }}{{ other }}{% endfor %}{% if more or equal[shown:] %}; or {{
+  (more or 0) + equal[shown:]|length }} more{% endif %}
 equal: "{% if module and 'paths' not in fit.values %}in {{ module }}, {% endif %}{{ fit }}"
 in_layers: in the {{ kind }} layers only ({{ layers|listed('layer') }})
 suspects: >-
@@ -718,14 +716,15 @@ tensor: >-
   'value': 'cached V', '1': 'second output', '2': 'third output'}.get(port, 'output ' ~ port) }}{{ '' if own
   else ' of ' ~ path }}{% endif %}
 operator: >-
-  {% if suspects %}The fault is in {{ suspects[0] }}{% if suspects[2:] %} or a later module up to{% elif suspects[1:] %}
-  or{% endif %}{% if suspects[1:] %} {{ suspects[-1] }}{% endif %}{% else %}The fault is in {{ path }}{% endif %}{% if
+  {% if not first %}Another is in{% else %}The fault is in{% endif %} {% if suspects %}{{ suspects[0] }}{% if suspects[2:] %} or a later module up to{% elif suspects[1:] %}
+  or{% endif %}{% if suspects[1:] %} {{ suspects[-1] }}{% endif %}{% else %}{{ path }}{% endif %}{% if
   layers[1:] %}, and in the same module of {{ layers|listed('layer', total) if layers|length == total else
-  layers[1:]|listed('layer') }}{% endif %}. Computed from live's own inputs, {% if ratio is none %}{{ tensor }} should be
-  finite, and has NaN or infinity{% else %}the error in {{ tensor }} is {{ ratio|times }} what rounding gives there{% endif
-  %}{{ ',' if ratio is not none else '' }} {{ extent }}.{% if followers %} {{ followers }} later tensor{{ 's are' if
-  followers > 1 else ' is' }} wrong too, perhaps only because of this.{% endif %}{% if explanation %} Cause
-  {{ explanation.values.name }}: {{ explanation }}.{% endif %}{% if narrowing %} To narrow it down, also show {{ narrowing|join(', ') }}.{% endif %}
+  layers[1:]|listed('layer') }}{% endif %}{% if brief and ratio is not none %}, {{ extent }}.{% else %}. Computed from live's own inputs, {% if ratio is none %}{{ tensor }} should be
+  finite, and has NaN or infinity{% else %}the error in {{ tensor }} is {{ ratio|times }} what rounding gives there,{% endif
+  %} {{ extent }}.{% if followers %} {{ followers }} later tensor{{ 's are' if
+  followers > 1 else ' is' }} wrong too, perhaps only because of this.{% endif %}{% endif %}{% if explanation %} Cause
+  {{ explanation.values.name }}: {{ explanation }}.{% endif %}{% if narrowing and first %} To narrow it down, also return the output of {{
+  narrowing|both }}.{% endif %}
 operator.more: "{{ count }} more kinds of module are wrong too. The audit page lists them."
 operator.unexplained: no simple explanation fits the error in {{ path or 'the model' }}
 extent: >-
@@ -734,8 +733,8 @@ extent: >-
   channels %}, in {{ range(channels[0], channels[1] + 1)|listed('channel') }}{{ ', where live has zeros' if zero else ''
   }}{% endif %}
 explained: >-
-  {% if module and 'paths' not in fit.values %}in {{ module }}, {% endif %}{{ fit }}. Apart from this fault, the error is only {{ ratio|times }}
-  what rounding gives{% for other in also %}. {{ other }}{% endfor %}
+  {% if module and 'paths' not in fit.values %}in {{ module }}, {% endif %}{{ fit }}{% if not brief %}. Apart from this fault, the error is only {{ ratio|times }}
+  what rounding gives{% endif %}{% for other in also %}. {{ other }}{% endfor %}
 explained.also: It fits as well that {% if path and 'paths' not in fit.values %}in {{ path }}, {% endif %}{{ fit }}
 activation: it applies {{ function }}, where the model has {{ own }}
 attention_scale: the attention scores are {{ factor|number('.4g' if (factor - 1)|abs > 0.01 else '.7g') }} times what they should be
@@ -857,5 +856,3 @@ observed_drifts: >-
   runs alone to show its activations. {{ reason }}
 note.not_observed: "Live failed when it was asked for activations, so none were judged. {{ error }}"
 note.not_again: Run alone to record its activations, the request did not drift, so no module could be named.
-note.repro: >-
-  Run `driftmatrix repro` on this run's folder for a test of that module.

@@ -1,6 +1,6 @@
 // The two pictures of a request. Both are drawn at their size on screen, so that labels stay legible on a phone.
 
-const figure = (value) => String(Number(value.toPrecision(2)));
+const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 2 });
 const label = (x, y, text, anchor = "middle") => shape("text", { x, y, "text-anchor": anchor }, String(text));
 
 // Round numbers from 0 to `last`, at most about `most` of them.
@@ -10,7 +10,7 @@ function ticks(last, most) {
 }
 
 function errorChart({ live, floor }, firstDifference, width) {
-  const [left, right, top, bottom, height] = [54, width - 14, 20, 150, 186];
+  const [left, right, top, bottom, height] = [64, width - 14, 20, 150, 186];
   const last = Math.max(live.length, floor.length) - 1;
   const peak = [...live, ...floor].reduce((most, value) => Math.max(most, value ?? 0), 0) || 1;
   const x = (index) => left + 6 + ((right - left - 6) * index) / Math.max(1, last);
@@ -22,7 +22,7 @@ function errorChart({ live, floor }, firstDifference, width) {
     { width, height, role: "img", "aria-label": "Live's error and the floor at each output index" },
     [0, peak / 2, peak].map((value) => [
       shape("line", { class: "rule", x1: left, x2: right, y1: y(value), y2: y(value) }),
-      label(left - 6, y(value) + 4, value && value < 0.001 ? value.toExponential(1) : figure(value), "end"),
+      label(left - 6, y(value) + 4, figure(value), "end"),
     ]),
     ticks(last, width / 60).map((index) => label(x(index), bottom + 15, index)),
     label((left + right) / 2, height - 4, "output index"),
@@ -50,13 +50,6 @@ function unpack(layer) {
 const scaleTop = (ratios) => 2 ** Math.ceil(Math.log2(ratios.reduce((most, ratio) => (Number.isFinite(ratio) ? Math.max(most, ratio) : most), 32)));
 const heat = (ratio, top) => Math.min(1, Math.max(0, Math.log2(ratio) / Math.log2(top))).toFixed(2);
 const about = (ratio) => (Number.isFinite(ratio) ? `about ${figure(ratio)} times what rounding gives` : "not finite");
-
-// Pictures with a line under them, which starts with the worst square and then gives any square that is tapped.
-function withReadout(pictures, worst) {
-  const line = el("p", { class: "readout", role: "status" }, worst);
-  const read = ({ target }) => target.matches(".heat") && target.textContent && replace(line, target.textContent);
-  return el("div", { click: read }, pictures, line);
-}
 
 function heatMap(layers, { title, width, bound, bin = 1, size, unit, scale, prompt }) {
   const columns = layers[0].length;
@@ -116,8 +109,8 @@ function kvMaps(map, width) {
     seen(positions) && heatMap(positions, { ...along, scale }),
     ...heads.map(([title, layers]) => heatMap(layers, { title, unit: title, width: narrow(layers), bound: map.bounds.layer, scale })),
   ].filter(Boolean);
-  const pictures = [el("div", { class: "maps" }, maps.map(({ picture }) => picture)), heatScale(scale)];
-  return maps.length > 0 && withReadout(pictures, `The worst square is ${maps[0].worst.text}.`);
+  const pictures = maps.map(({ picture }) => picture);
+  return maps.length > 0 && [withReadout(pictures, ".heat", `The worst square is ${maps[0].worst.text}.`), heatScale(scale)];
 }
 
 // Rows are kinds of module or of state, in the order in which they run, and columns are layers.
@@ -148,7 +141,6 @@ function moduleMap({ layers, rows, roles, squares }, width, kind = "module") {
       ticks(layers - 1, (across * layers) / 24).map((layer) => label(left + (layer + 0.5) * across, bottom + 14, layer)),
       label(left + (across * layers) / 2, bottom + 30, "layer"),
     ),
-    heatScale(scale),
   ];
-  return withReadout(pictures, `The worst square is ${text(worst)}.`);
+  return [withReadout(pictures, ".heat", `The worst square is ${text(worst)}.`), heatScale(scale)];
 }

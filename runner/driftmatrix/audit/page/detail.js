@@ -21,7 +21,8 @@ function outputBox(output, firstDifference) {
       ])
     : [output.same, parting && [flag("differs"), el("mark", {}, parting), rest.join("")]];
   const title = el("h4", {}, output.side, " ", el("span", { class: "quiet" }, output.size));
-  return el("div", {}, title, el("div", { class: "box output" }, content));
+  const box = el("div", { class: "box output" }, content);
+  return el("div", {}, title, output.pieces ? withReadout([box], ".token") : box);
 }
 
 function topFive(top) {
@@ -83,11 +84,11 @@ function requestView(request, cellFinding, width) {
       el("h3", {}, "Error along the output"),
       note("RMS error against the oracle, along live's own tokens. Solid: live. Dashed: what rounding gives." +
         (steps.live.includes(null) ? " A cross marks a value that is not finite." : "")),
-      errorChart(steps, request.first_difference, width),
+      withReadout([errorChart(steps, request.first_difference, width)], ".dot"),
     ],
     map && [
       el("h3", {}, "KV error by layer"),
-      note("Live's error in times what rounding gives, so blank is healthy. A dot marks a square over the bound, and a frame the worst. Tap a square for its value."),
+      note("Live's error in times what rounding gives, so blank is healthy. A dot marks a square over the bound, and a frame the worst."),
       kvMaps(map, width),
     ],
     states && [
@@ -95,10 +96,12 @@ function requestView(request, cellFinding, width) {
       note("Each state against its own floor. A dot marks one over the bound, and a layer without a square shows none."),
       moduleMap(states, width, "state"),
     ],
-    request.errors.length > 0 && [el("h3", {}, "Size of the error"), table(request.errors)],
-    el("h3", {}, "Timings"),
-    !request.timings_comparable && el("p", {}, el("b", {}, "Not comparable: "), "the two did not decode the same tokens from start to end."),
-    table(request.timings),
+    request.errors.length > 0 && [el("h3", {}, "Size of the error"), request.errors_note && note(request.errors_note), table(request.errors)],
+    request.timings.length > 0 && [
+      el("h3", {}, "Timings"),
+      request.not_comparable && el("p", {}, el("b", {}, "Not comparable: "), request.not_comparable),
+      table(request.timings),
+    ],
   ];
 }
 
@@ -125,14 +128,14 @@ function probeView(probe) {
     answers.length > 0 && el("details", {}, el("summary", {}, "By request"), answers));
 }
 
-function rerunView(command) {
-  const text = el("pre", { class: "box", id: "rerun" }, command);
+function commandView(id, title, command) {
+  const text = el("pre", { class: "box", id }, command);
   const copy = async ({ target }) => {
     getSelection().selectAllChildren(text); // which also serves where the page may not use the clipboard
     const copied = await navigator.clipboard?.writeText(command).then(() => true, () => false);
     target.textContent = copied || document.execCommand("copy") ? "Copied" : "Selected";
   };
-  return [el("h3", {}, "Rerun this cell ", el("button", { click: copy }, "Copy")), text];
+  return [el("h3", {}, `${title} `, el("button", { click: copy }, "Copy")), text];
 }
 
 // `order` is the list that Previous and Next walk along.
@@ -153,8 +156,9 @@ function openCell(shown, order) {
     name && note(name),
     el("p", { class: "finding" }, cell.finding),
     pairs(cell.facts),
+    cell.repro && commandView("repro", "Shrink this cell, and write a reproducer", cell.repro),
+    cell.rerun && commandView("rerun", "Rerun this cell", cell.rerun),
     el("p", { class: "terms" }, [...byId("terms").cloneNode(true).childNodes]),
-    cell.rerun && rerunView(cell.rerun),
     cell.bringup.length > 0 && [el("h3", {}, "Bring-up"), pairs(cell.bringup)],
     cell.requests.length > 0 && requestTabs(cell),
     renderingsView(cell.renderings),

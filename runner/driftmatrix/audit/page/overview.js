@@ -14,10 +14,10 @@ const CELLS = [...cellTable.tBodies].map((body, index) => {
 });
 const COLUMNS = [...cellTable.tHead.rows[0].cells].map((th) => th.textContent.toLowerCase().replaceAll(" ", "_"));
 // `found` is what the sort and the filters leave, in order, whether or not it is all on the page yet.
-const view = { order: CELLS, found: CELLS, tile: null, limit: SHARED.rows_at_first };
+const view = { order: CELLS, found: CELLS, tile: null, sort: null, limit: SHARED.rows_at_first };
 
 const collator = new Intl.Collator("en", { numeric: true });
-const numeric = (text) => (text === "NaN" ? Number.MAX_VALUE : text.trim() === "" ? NaN : Number(text));
+const numeric = (text) => (text === "NaN" ? Number.MAX_VALUE : text.trim() === "" ? NaN : Number(text.replace(/^over |,(?=\d{3})/g, "")));
 
 // Numbers by size, then words.
 function natural(one, other) {
@@ -25,25 +25,10 @@ function natural(one, other) {
   return isNaN(a) || isNaN(b) ? isNaN(a) - isNaN(b) || collator.compare(one, other) : a - b;
 }
 
-// The records' own word for what the table calls "unknown" or "not found".
-const recorded = (value) => (value === "unknown" || value === "not found" ? `${value} unexplained` : value);
-
-// `input=128` names a whole value, and so leaves out 1280. It may name any column, or a key that all cells share.
-// A verdict stands for that verdict alone. Any other word may stand anywhere in the row.
-function matches(cell, word) {
-  const [, key, value] = word.match(/^([^=]+)=(.*)$/) ?? (SHARED.verdicts.includes(word) ? [word, "verdict", word] : []);
-  const column = COLUMNS.indexOf(key);
-  const own = key === "verdict" ? cell.verdict : column >= 0 ? recorded(cell.texts[column]) : Object.hasOwn(SHARED.fixed, key ?? "") && SHARED.fixed[key];
-  if (own !== false) return ` ${own.toLowerCase().replaceAll("+", " ")} `.includes(` ${value.replaceAll("+", " ")} `) || value === "";
-  cell.words ??= [...cell.texts, cell.body.rows[1].textContent].join(" ").toLowerCase();
-  return cell.words.includes(word);
-}
-
 function filter() {
-  const typed = byId("find").value.toLowerCase().replaceAll(/\s*=\s*/g, "=");
-  const words = typed.split(/,?\s+|,(?=[\w.]+=)|,$/).filter(Boolean);
+  const matches = finder(byId("find").value, CELLS, COLUMNS);
   const verdict = byId("verdict").value;
-  const wanted = (cell) => (!verdict || cell.verdict === verdict) && (!view.tile || view.tile.has(cell)) && words.every((word) => matches(cell, word));
+  const wanted = (cell) => (!verdict || cell.verdict === verdict) && (!view.tile || view.tile.has(cell)) && matches(cell);
   view.found = view.order.filter(wanted);
   const shown = new Set(view.found.slice(0, view.limit));
   for (const cell of CELLS) cell.body.hidden = !shown.has(cell);
@@ -55,9 +40,9 @@ function filter() {
   byId("tile-filter").hidden = !view.tile;
 }
 
-function sortBy(header) {
-  const column = header.cellIndex;
-  const sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+function sortBy(column, sign) {
+  const header = cellTable.tHead.rows[0].cells[column];
+  view.sort = [column, sign];
   for (const other of header.parentNode.cells) other.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
   const key = (cell) => (column === 1 ? String(SHARED.verdicts.indexOf(cell.verdict)) : cell.texts[column]);
@@ -73,6 +58,12 @@ const size = (cell) => numeric(cell.worst) || 0;
 const byUrgency = (a, b) => b.fails - a.fails || SHARED.verdicts.indexOf(a.verdict) - SHARED.verdicts.indexOf(b.verdict) || size(b) - size(a);
 const worstOf = (cells) => cells.reduce((worst, cell) => (byUrgency(cell, worst) < 0 ? cell : worst));
 
+function chooseTile(cells, name) {
+  view.tile = new Set(cells);
+  byId("tile-filter").textContent = `${name} ✕`;
+  filter();
+}
+
 function tile(cells, name, caption) {
   if (!cells) return null;
   const { verdict, fails, differs, worst } = worstOf(cells);
@@ -85,9 +76,7 @@ function tile(cells, name, caption) {
   ];
   const click = () => {
     if (cells.length === 1) return visit(cells[0].number);
-    view.tile = new Set(cells);
-    byId("tile-filter").textContent = `${name} ✕`;
-    filter();
+    chooseTile(cells, name);
     byId("results").scrollIntoView();
   };
   return el("button", { class: `tile ${fails ? "drift" : verdict}`, title: name, click },
@@ -139,6 +128,26 @@ function startGrid() {
   drawGrid();
 }
 
+// All that the reader chose is kept in the history's entry, so that Back and a reload bring it back.
+const CONTROLS = ["find", "verdict", "down", "across"];
+
+function keepView() {
+  const tile = view.tile && [[...view.tile].map((cell) => cell.number), byId("tile-filter").textContent.slice(0, -2)];
+  const values = CONTROLS.map((id) => byId(id).value);
+  const kept = { cells: CELLS.length, axes: AXES, values, tile, sort: view.sort, limit: view.limit, worstFirst: byId("worst-first").checked };
+  history.replaceState({ ...history.state, view: kept }, "");
+}
+
+function restoreView({ cells, axes, values, tile, sort, limit, worstFirst }) {
+  if (cells !== CELLS.length || String(axes) !== String(AXES)) return; // a later run has written the page anew
+  CONTROLS.forEach((id, at) => (byId(id).value = values[at]));
+  byId("worst-first").checked = worstFirst;
+  view.limit = limit;
+  if (sort && sort[0] < COLUMNS.length) sortBy(...sort);
+  if (tile) chooseTile(tile[0].map((number) => CELLS[number - 1]), tile[1]);
+  if (AXES.length > 0) drawGrid();
+}
+
 function followAddress() {
   const cell = CELLS[Number(location.hash.match(/^#cell-(\d+)$/)?.[1]) - 1];
   if (cell) openCell(cell, view.found.includes(cell) ? view.found : view.order);
@@ -147,7 +156,7 @@ function followAddress() {
 
 // Opening a cell adds one entry to the history, and closing it takes that entry away again.
 function visit(number) {
-  history.pushState({ opened: true }, "", `#cell-${number}`);
+  history.pushState({ ...history.state, opened: true }, "", `#cell-${number}`);
   followAddress();
 }
 
@@ -159,10 +168,12 @@ function stepTo(number) {
 function leaveCell() {
   if (dialog.open || !location.hash.startsWith("#cell-")) return;
   if (history.state?.opened) history.back();
-  else history.replaceState(null, "", location.pathname + location.search);
+  else history.replaceState(history.state, "", location.href.split("#")[0]);
 }
 
-for (const header of cellTable.tHead.rows[0].cells) header.addEventListener("click", () => sortBy(header));
+for (const header of cellTable.tHead.rows[0].cells) {
+  header.addEventListener("click", () => sortBy(header.cellIndex, header.getAttribute("aria-sort") === "ascending" ? -1 : 1));
+}
 document.querySelector("main").addEventListener("click", (event) => {
   const link = event.target.closest('a[href^="#cell-"]') ?? (getSelection().isCollapsed && event.target.closest("#cells tbody")?.querySelector("a"));
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
@@ -174,12 +185,12 @@ byId("verdict").addEventListener("change", filter);
 byId("more").addEventListener("click", () => { view.limit = Infinity; filter(); });
 byId("tile-filter").addEventListener("click", () => { view.tile = null; filter(); });
 dialog.addEventListener("close", leaveCell);
-// After Back, a browser fills the controls in again, and does so late and without any event of theirs.
-addEventListener("pageshow", () => setTimeout(filter));
+for (const kind of ["click", "change", "input"]) document.querySelector("main").addEventListener(kind, keepView);
 addEventListener("DOMContentLoaded", () => {
   addEventListener("hashchange", followAddress);
   followAddress();
 });
 
 if (AXES.length > 0) startGrid();
+if (history.state?.view) restoreView(history.state.view);
 filter();

@@ -27,11 +27,11 @@ def findings(inspection: Inspection) -> list[Statement]:
     groups: defaultdict[object, list[Fault]] = defaultdict(list)
     for fault in inspection.faults:
         groups[layout.role(fault.path), fault.explained[0].cause if fault.explained else None].append(fault)
-    said = [_described(inspection, faults) for faults in groups.values()]
+    said = [_described(inspection, faults, leads=not at) for at, faults in enumerate(groups.values())]
     return said[:_NAMED] + [state("operator.more", count=len(said) - _NAMED)] * (len(said) > _NAMED)
 
 
-def _described(inspection: Inspection, faults: Sequence[Fault]) -> Statement:
+def _described(inspection: Inspection, faults: Sequence[Fault], leads: bool = True) -> Statement:
     first, layout = faults[0], inspection.readings.bench.layout
     site, reading = first.conviction.site, inspection.readings.by_site[first.conviction.site]
     layers = sorted({layout.layer_of(fault.path) for fault in faults})
@@ -39,6 +39,7 @@ def _described(inspection: Inspection, faults: Sequence[Fault]) -> Statement:
         layers = list(range(layout.layers))
     return state(
         "operator",
+        first=leads,
         path=first.path,
         suspects=_outermost(layout, first.conviction.suspects) if first.path in _containers(layout) else [],
         layers=layers,
@@ -49,7 +50,7 @@ def _described(inspection: Inspection, faults: Sequence[Fault]) -> Statement:
         extent=first.extent,
         followers=0 if first.explained else len(first.conviction.followers),
         explanation=_explanation(first),
-        narrowing=first.narrowing[:4],
+        narrowing=[path for path in first.narrowing if path not in _containers(layout)][:4],
     )
 
 

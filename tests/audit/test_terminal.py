@@ -46,7 +46,8 @@ def test_a_logs_figure_is_its_findings_and_its_evidence_has_its_own_name(tiny, t
 @pytest.mark.slow
 def test_a_traceback_keeps_its_lines(tiny, tmp_path):
     (tmp_path / "broken.py").write_text(
-        "class Engine:\n    def __init__(self, model): ...\n    def generate(self, prompts, steps):\n        return {}['kernel']\n"
+        "class Engine:\n    def __init__(self, model): ...\n"
+        "    def generate(self, prompts, steps):\n        return {}['kernel']\n"
     )
     done = spawn("-m", f"model={tiny()}", f"engine={tmp_path / 'broken.py'}:Engine", *SMALL, f"out={tmp_path / 'out'}")
     for text in (done.stdout, (tmp_path / "out" / "audit.md").read_text()):

@@ -25,7 +25,7 @@ from driftmatrix.trace import Trace
 
 _PROBE = 0.02
 _MARGIN = 1.5
-"""A faulty live rounds otherwise, and may choose other tokens. docs/verdict.md has how often this suffices."""
+"""A faulty live rounds otherwise, and may choose other tokens. benchmarks/README.md has how often this suffices."""
 _LEAST = 1e-5
 """A smaller factor is lost in the rounding of an FP32 scale."""
 _FOR_IDS = (0.1, 0.2, 0.4, 0.8, 1.6)

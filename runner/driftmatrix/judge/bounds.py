@@ -6,16 +6,16 @@ RatioName = Literal["logits", "position", "choice", "layer", "slot", "state"]
 BoundName = RatioName | Literal["module", "module_token"]
 
 # Beside each is the largest ratio in 320 healthy requests of `benchmarks/calibrate.py`, which set the bounds, and then
-# in 134 of `benchmarks/false_alarms.py`, which checked them. docs/verdict.md has the runs.
+# in 134 of `benchmarks/false_alarms.py`, which checked them. benchmarks/README.md has the runs.
 BOUNDS: dict[BoundName, float] = {
     "logits": 2.5,  # 1.5, or 2.4 for a single position; 2.5
     "position": 5.0,  # 2.8; 3.0
     "choice": 6.0,  # 3.9; 3.5
     "layer": 3.0,  # 2.4; 2.8
     "slot": 6.0,  # 5.1; 3.8
-    "state": 6.0,  # as for a slot, which is also one position; docs/models.md has the healthy runs
+    "state": 6.0,  # as for a slot, which is also one position; benchmarks/README.md has the healthy runs
     # One module on live's own inputs, at the median token and at any one token. Beside each is the largest ratio in the
-    # healthy runs of `benchmarks/module_bounds.py`, which docs/operators.md has.
+    # healthy runs of `benchmarks/module_bounds.py`, which benchmarks/README.md has.
     "module": 2.0,  # 1.2
     "module_token": 8.0,  # 3.1
 }
@@ -25,7 +25,7 @@ def allowance_for(requests: int) -> float:
     """The factor on the bounds for each of so many requests, since the worst of more draws is worse.
 
     The bounds were set on about 300 requests. In a healthy log the largest ratios grew by 1.4 to 1.9 times for each
-    tenfold, and from 300 requests to 5,000 by 1.8 and 3.3 times. docs/verdict.md has the run.
+    tenfold, and from 300 requests to 5,000 by 1.8 and 3.3 times. benchmarks/README.md has the run.
     """
     return float(max(1, requests / 300) ** 0.25)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from driftmatrix.statement import Statement, state
 
 _LIMITS = {16: 0.02, 8: 0.1, 6: 0.15, 5: 0.3, 4: 0.5, 0: 0.8}
-"""The relative RMS error allowed, by the checkpoint's fewest bits. docs/quantization.md has healthy values."""
+"""The relative RMS error allowed, by the checkpoint's fewest bits. benchmarks/README.md has healthy values."""
 _FIT_ON = 4096  # rows
 
 

@@ -108,13 +108,16 @@ class Cell:
         "`continue` goes past an end token without masking it; `stop` ends there",
     )
     thinking: bool = key(FLAG, False, "passed to the chat template")
-    temperature: float = key(number(0, 100), 0, "above 0, live [samples](sampling.md) at this temperature; 0 is greedy")
+    temperature: float = key(
+        number(0, 100), 0, "above 0, live [samples](traces.md#sampled-output) at this temperature; 0 is greedy"
+    )
     top_k: int | None = key(optional(whole()), None, "it then samples among this many tokens")
     top_p: float = key(number(1e-6, 1), 1, "and among the fewest that have this much probability")
     workload: str = key(
         choice(WORKLOADS),
         "single",
-        "[traffic](serving.md) for a server or an engine: also `repeat`, `prefix`, `turns`, `branch`, `cancel`, `long`",
+        "[traffic](servers.md#cache-hits-and-conversations) for a server or an engine: also `repeat`, "
+        "`prefix`, `turns`, `branch`, `cancel`, `long`",
     )
     workload_block: int = key(whole(2), 16, "tokens in a block of live's cache, for `workload=prefix`")
     workload_length: int = key(whole(8, 100_000), 48, "requests in `workload=long`")
@@ -147,7 +150,7 @@ class Cell:
     reference_stream: bool | Literal["auto"] = key(
         optional(FLAG, "auto"),
         "auto",
-        "hold [one layer's weights at a time](performance.md#models-larger-than-memory): `true`, `false`, or "
+        "hold [one layer's weights at a time](models.md#models-larger-than-memory): `true`, `false`, or "
         "`auto` (if the model would not fit)",
         dotted=True,
     )
@@ -155,7 +158,7 @@ class Cell:
     probes: tuple[str, ...] | Literal["auto"] = key(
         optional(several(choice(PROBES, more="probes")), "auto"),
         "auto",
-        "a list, `[]`, or `auto`: see [probes](probes.md)",
+        "a list, `[]`, or `auto`: see [probes](causes.md#probes)",
     )
     probe_widths: tuple[int, ...] = key(several(whole()), (), "piece sizes for `matched_prefill` to try", dotted=True)
     probe_prefix: tuple[int, ...] | None = key(
@@ -164,7 +167,8 @@ class Cell:
     activations: bool | Literal["auto"] = key(
         optional(FLAG, "auto"),
         "auto",
-        "when to ask live for one request's [activations](operators.md), and judge its modules: `auto` (once for each "
+        "when to ask live for one request's [activations](causes.md#modules), and judge its modules: "
+        "`auto` (once for each "
         "configuration of live, and in every cell that does not pass), `true` (in every cell) or `false`",
     )
     activation_map: str | None = key(

@@ -28,7 +28,7 @@ class Settings:
     out: str | None = key(
         optional(TEXT),
         None,
-        "the run's folder. Running into it again resumes: see [long sweeps](sweeps.md)",
+        "the run's folder. Running into it again resumes: see [long sweeps](config.md#the-runs-folder)",
         means="a new folder under outputs/",
     )
     timeout: float = key(SECONDS, 7200, "seconds for one cell")

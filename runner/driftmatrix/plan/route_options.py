@@ -46,7 +46,7 @@ class PrefillOptions:
         optional(choice(("native", "widened"))),
         None,
         "how that producer runs 16-bit linear layers on a CPU without 16-bit arithmetic. `native` is torch's kernel "
-        "with no [shortcut](performance.md#the-16-bit-shortcut); `widened` is the FP32 kernel, rounded, "
+        "with no [shortcut](bringup.md#the-16-bit-shortcut); `widened` is the FP32 kernel, rounded, "
         "which changes bits",
         means="the bits of torch's own",
     )

@@ -18,7 +18,7 @@ from driftmatrix.trace import Request, Trace
 
 _STEPS = 32
 _SHARE = 0.8
-"""Of the change that a grid makes to the oracle's logits, live must show this much. docs/quantization.md has the shares
+"""Of the change that a grid makes to the oracle's logits, live must show this much. benchmarks/README.md has the shares
 of the right grid and of others."""
 
 

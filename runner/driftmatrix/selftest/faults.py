@@ -1,4 +1,4 @@
-"""One way to draw each kind of fault. Places and strengths are random; docs/selftest.md lists the ranges."""
+"""One way to draw each kind of fault. Places and strengths are random; benchmarks/README.md lists the ranges."""
 
 import math
 import random

@@ -102,7 +102,7 @@ near_bound: >-
   run live itself in FP32' }}.
 maybe_router: >-
   The error is {{ ratio }}, but most positions are within rounding. In a mixture of experts that decides nothing, as a
-  healthy router can flip. The layers' activations (docs/operators.md) would settle it{{ '' if in_fp32 else ', and so would
+  healthy router can flip. The layers' activations (docs/engines.md) would settle it{{ '' if in_fp32 else ', and so would
   running live itself in FP32' }}.
 few_positions: >-
   Only {{ count }} output tokens had logits or logprobs, which is too few to judge. Raise output to {{ enough }} or more.

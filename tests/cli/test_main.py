@@ -12,6 +12,7 @@ import torch
 from driftmatrix import InputError, load_audit
 from driftmatrix.checking.preflight import preflight
 from driftmatrix.cli.main import main
+from driftmatrix.models import support
 from tests.cells import COMMAND, ROOT, audit, cli, live_rows, make_cell, spawn
 
 
@@ -124,6 +125,7 @@ def test_an_fp32_cell_is_refused_where_its_oracle_cannot_run(tiny, monkeypatch):
         return empty(*sizes, dtype=dtype, **options)
 
     monkeypatch.setattr(torch, "empty", without_fp64)
+    monkeypatch.setattr(support, "widest", support.widest.__wrapped__)  # the real one remembers each device's answer
     assert "needs an oracle in FP64" in preflight_error(tiny(), precision="fp32")
 
 
@@ -152,7 +154,7 @@ def test_a_multirun_prints_the_audit_and_leaves_its_files(run):
     folder, done = run
     assert done.returncode == 0, done.stderr
     assert "PASSED" in done.stdout
-    assert "4/4" in done.stderr
+    assert "100% after" in done.stderr and "4 of 4 cells done" in done.stderr and "\r" not in done.stderr
     assert max(map(len, done.stdout.splitlines())) <= 100
     assert {"audit.json", "audit.md", "audit.html", "plan.json"} <= {
         path.name for path in (folder / "결과 폴더").iterdir()

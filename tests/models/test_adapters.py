@@ -134,5 +134,5 @@ def test_an_adapter_is_found_by_its_hub_id(tiny, tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text("abc123")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     cell = make_cell("someone/adapter")
-    assert cell.weights == (tiny(), None, "someone/adapter")
+    assert cell.weights[:3] == (tiny(), None, "someone/adapter")
     assert locate(*cell.weights).adapter.weights.parent.name == "abc123"

@@ -93,7 +93,8 @@ def test_the_frameworks_figures_follow_their_formulas_and_stand_beside_rounding(
     assert [one["measured"] for one in figures] == pytest.approx(expected, rel=1e-5)
     forecast = figures[-1]["rounding"]
     assert forecast["bf16"] > forecast["head_fp32"] > 4 * forecast["fp16"]
-    assert "token_mult_prob_error" in done.stdout and "position 16-31" in done.stdout
+    assert "token_mult_prob_error" in done.stdout
+    assert "position 16-31" in cli("audit", tmp_path / "out", "--verbose").stdout
 
 
 @pytest.mark.parametrize(

@@ -142,10 +142,12 @@ def rerun_of(row: Row) -> str | None:
 
 
 def repro_of(row: Row, gate: Gate, absolute: bool = True) -> str | None:
-    """The command that shrinks a failing cell and writes its reproducer."""
+    """The command that shrinks a failing cell and writes its reproducer. Unless `absolute`, it is to be run here."""
     if row.folder and fails(row, gate):
         with suppress(KeyError, TypeError, ValueError, InputError):
-            folder = row.folder.absolute() if absolute else row.folder
+            folder = row.folder.absolute()
+            if not absolute and folder.is_relative_to(Path.cwd()):
+                folder = folder.relative_to(Path.cwd())
             return without_home(repro_command(Cell.of(row.cell), str(folder), row.id, gate))
     return None
 

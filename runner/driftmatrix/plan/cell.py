@@ -168,8 +168,8 @@ class Cell:
         optional(FLAG, "auto"),
         "auto",
         "when to ask live for one request's [activations](causes.md#modules), and judge its modules: "
-        "`auto` (once for each "
-        "configuration of live, and in every cell that does not pass), `true` (in every cell) or `false`",
+        "`auto` (once for each configuration of live, and in every cell that does not pass), "
+        "`true` (in every cell) or `false`",
     )
     activation_map: str | None = key(
         optional(TEXT), None, "a file that says which modules they are the outputs of", dotted=True

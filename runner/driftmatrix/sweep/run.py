@@ -4,16 +4,13 @@ import os
 import shutil
 import socket
 import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from driftmatrix import progress
 from driftmatrix.audit.text import count, visible
 from driftmatrix.errors import InputError, describe
 from driftmatrix.paths import local
@@ -25,11 +22,10 @@ from driftmatrix.records import store
 from driftmatrix.records.schemas import PLAN_VERSION
 from driftmatrix.records.types import PlanFile, PlannedCell
 from driftmatrix.sweep import folder, hardware
+from driftmatrix.sweep.bar import showing_progress
 from driftmatrix.sweep.groups import group_cells
 from driftmatrix.sweep.job import Job
 from driftmatrix.sweep.worker import Worker, WorkerLostError
-
-_BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
 
 
 @dataclass(frozen=True)
@@ -143,7 +139,7 @@ def _launch(plan: Plan, groups: list[list[PlannedCell]], out: Path, launcher: La
         jobs.mkdir(exist_ok=True)
         for index, cells in enumerate(groups):
             Job(cells, *shared, socket.gethostname(), os.getpid()).save(jobs / f"{index}.json")
-        with _progress(plan, out, jobs):
+        with showing_progress(plan, out, jobs):
             launcher.launch(out, [jobs / f"{index}.json" for index in range(len(groups))])
     except KeyboardInterrupt:
         say("Interrupted. The same command resumes.")
@@ -153,44 +149,3 @@ def _launch(plan: Plan, groups: list[list[PlannedCell]], out: Path, launcher: La
         say(f"A job failed, so some cells may be missing; the same command resumes. {describe(error)}")
     finally:
         shutil.rmtree(jobs, ignore_errors=True)
-
-
-@contextmanager
-def _progress(plan: Plan, out: Path, jobs: Path) -> Iterator[None]:
-    """Counts record files, which works wherever the jobs run. Touching `jobs` is the run's heartbeat."""
-    stop = threading.Event()
-
-    def finished() -> int:
-        return len(store.record_paths(out))
-
-    start = finished()
-    with tqdm(total=len(plan.cells), initial=start, desc=visible(plan.name), bar_format=_BAR, smoothing=0) as bar:
-
-        def draw(always: bool) -> None:
-            """A log gets a line only when the phase changes, or the bar has moved by a twentieth of a cell."""
-            before, workers = (
-                (bar.postfix.partition(",")[0] if bar.postfix else "", bar.n),
-                progress.read(jobs.glob("*.progress")),
-            )
-            done = finished()
-            bar.n = min(max(bar.n, done + sum(share for share, _ in workers)), len(plan.cells))
-            bar.postfix = "; ".join(
-                [*(words for _, words in workers[:1]), f"{done} of {count(len(plan.cells), 'cell')} done"]
-            )
-            if always or before[0] != bar.postfix.partition(",")[0] or int(20 * before[1]) != int(20 * bar.n):
-                bar.refresh()
-
-        def watch() -> None:
-            while not stop.wait(0.5 + len(plan.cells) / 5000):
-                with suppress(OSError):
-                    os.utime(jobs)
-                    draw(always=sys.stderr.isatty())
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            watcher.join()
-            draw(always=False)

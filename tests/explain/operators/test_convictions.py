@@ -33,7 +33,7 @@ def test_any_subset_of_sites_gives_the_smallest_module_that_it_can(tiny, tmp_pat
     record = judged(tiny(), tmp_path, tensors, only(shown, pattern))
     assert (record["verdict"], record["cause"]) == ("drift", "unexplained")
     assert UP.startswith(record["operator"]) and record["operator"].startswith(operator)
-    assert ("To narrow it down, also show" in record["finding"]) == (record["operator"] != UP)
+    assert ("To narrow it down, also return" in record["finding"]) == (record["operator"] != UP)
 
 
 @pytest.mark.slow

@@ -77,3 +77,15 @@ def test_figures_have_one_format_and_no_exponent():
         "over 1,000,000",
     ]
     assert [digits(one) for one in (4.971e-05, 0.25, 12345.0)] == ["0.0000497", "0.25", "12,300"]
+
+
+@pytest.mark.slow(inline=True)
+def test_one_fault_is_said_once_although_each_prompt_shows_other_ids_of_it(tiny, tmp_path):
+    source = "from examples.engine import Engine as Own\n\n\nclass Engine(Own):\n"
+    source += "    def generate(self, prompts, steps):\n"
+    source += "        return super().generate([ids[::-1] for ids in prompts], steps)\n"
+    (tmp_path / "reversing.py").write_text(source)
+    keys = [f"model={tiny()}", f"engine={tmp_path / 'reversing.py'}:Engine", "input=1,8,15", "output=18", "requests=2"]
+    done = cli("-m", *keys, cwd=tmp_path)
+    assert done.stdout.count("Cause prompt_ids") == 1 and "(likewise 2)" in done.stdout, done.stdout
+    assert done.stdout.count("FP32") == 1 and "driftmatrix repro outputs/multirun" in done.stdout

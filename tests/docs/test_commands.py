@@ -47,7 +47,9 @@ def files(tiny, tmp_path_factory):
         f"import sys\nsys.path.append({str(ROOT)!r})\nfrom tests.vision import Engine\n"
     )
     (folder / "my-conf" / "prefill").mkdir(parents=True)
-    (folder / "my-conf" / "prefill" / "my_npu.yaml").write_text(blocks("docs/config.md", "yaml")[1])
+    (folder / "my-conf" / "prefill" / "my_npu.yaml").write_text(
+        filled(blocks("docs/config.md", "yaml")[1], {"npu-prefill": "python"})
+    )
     return folder, model
 
 
@@ -76,7 +78,8 @@ def test_a_pages_commands_run_in_order(page, files, tmp_path):
     with tiny_server(model, "vllm") as live, tiny_server(model, "vllm") as trusted:
         placeholders = {"MODEL": model, "http://127.0.0.1:8000": live.url, "http://127.0.0.1:8001": trusted.url}
         placeholders["VISION_MODEL"] = vision.save_vision(tmp_path / "vision", "llava")
-        placeholders["GOOD_COMMIT"] = commit_a_fault(folder)
+        if any("GOOD_COMMIT" in command for command in commands(page)):
+            placeholders["GOOD_COMMIT"] = commit_a_fault(folder)
         for command in commands(page):
             if not command.startswith(ON_REAL_WEIGHTS):
                 done = run(command, folder, placeholders)

@@ -12,8 +12,9 @@ from peft import LoraConfig, get_peft_model
 
 import driftmatrix
 from driftmatrix.held.keys import as_words, from_keywords
+from examples.engine import Engine
 from tests.any_model import save_any
-from tests.cells import ROOT, cli, load
+from tests.cells import cli, load
 from tests.tiny import save_tiny
 
 SMALL = {"input": 24, "output": 16, "requests": 2}
@@ -104,10 +105,7 @@ def test_a_patch_to_transformers_itself_does_not_reach_the_reference_and_pytest_
 
 
 @pytest.mark.slow
-def test_an_engine_instance_is_checked(tiny, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    from engine import Engine
-
+def test_an_engine_instance_is_checked(tiny, tmp_path):
     audit = checked(Engine(tiny(), None, 16), tmp_path, model=tiny())
     assert audit.passed and audit.rows[0].record["judged"]["precision"] == "fp32", audit.report
 

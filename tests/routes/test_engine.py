@@ -259,6 +259,6 @@ def test_in_a_sweep_it_loads_once_for_its_arguments_and_a_failure_costs_one_cell
     assert all(word in failed["naive", 11] for word in ("ValueError: no such tile", "Traceback", "mine.py"))
     assert ("SIGABRT" in failed["naive", 12], "engine.timeout=8" in failed["naive", 13]) == (True, True)
     assert (tmp_path / "loads").read_text().split() == ["flash", *["naive"] * 4]
-    assert ("chatter" in done.stderr, done.stdout.startswith("Audit of")) == (True, True)
+    assert ("chatter" in done.stderr, done.stdout.startswith("NOT CHECKED")) == (True, True)
     (cell,) = plan(*shlex.split(rows["flash", 10]["rerun"])[1:])
     assert cell.values() == rows["flash", 10]["cell"]

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from driftmatrix import progress
-from tests import stock_engine
 from tests.cells import cli, spawn
+from tests.routes.tiny_server import tiny_server
 
 
 def test_the_share_of_a_cell_only_grows_and_its_words_name_the_phase(tmp_path, monkeypatch):
@@ -23,8 +23,9 @@ def test_the_share_of_a_cell_only_grows_and_its_words_name_the_phase(tmp_path, m
 
 @pytest.mark.slow
 def test_a_run_shows_its_phases_and_nothing_of_transformers(tiny, tmp_path):
-    keys = [f"model={tiny()}", f"engine={stock_engine.__file__}:Hidden", "engine.options.nudge=1", f"out={tmp_path}"]
-    lines = list(filter(None, re.split("[\r\n]+", spawn("-m", *keys).stderr)))
+    with tiny_server(tiny(), "vllm", theta=50.0) as server:
+        keys = [f"model={tiny()}", "server=vllm", f"server.url={server.url}", f"out={tmp_path}"]
+        lines = spawn("-m", *keys).stderr.splitlines()
     assert all(line.startswith(("multirun:", "The evidence")) for line in lines), lines
     assert any("running live" in line for line in lines) and any("searching" in line for line in lines)
     assert len({re.search(r"\d+%", line)[0] for line in lines[:-1]}) > 3

@@ -60,8 +60,8 @@ def _fault(row: Row) -> object:
 
 
 def _without_figures(text: str) -> str:
-    """A layer's number stays, since it names a place."""
-    return re.sub(r"(?<!layer )(?<!layers[ .])\b\d[\d.,]*", "", text)
+    """A list of numbers goes whole, whatever its length. A layer's number stays, since it names a place."""
+    return re.sub(r"\[[\d, .]*\]|(?<!layer )(?<!layers[ .])\b\d[\d.,]*", "", text)
 
 
 def answers(probes: Iterable[Row]) -> tuple[Answer, ...]:

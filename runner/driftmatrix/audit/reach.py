@@ -32,13 +32,11 @@ _BUNDLED_TOKENS = 9216
 
 def judged_against(live: Sequence[Row]) -> Iterator[str]:
     judged = [one for row in live if row.head and row.verdict != "error" and (one := row.head["judged"])]
-    ways = Counter((one["precision"], one["basis"]) for one in judged)
-    parts = [
-        f"{'BF16 with an FP32 head' if precision == 'head_fp32' else precision.upper()}"
-        + f" in {count(number, 'cell')}" * (len(ways) > 1)
-        + f", {_BASES[basis]}"
-        for (precision, basis), number in ways.items()
-    ]
+    parts = []
+    for precision, number in Counter(one["precision"] for one in judged).items():
+        bases = dict.fromkeys(_BASES[one["basis"]] for one in judged if one["precision"] == precision)
+        name = "BF16 with an FP32 head" if precision == "head_fp32" else precision.upper()
+        parts.append(name + f" in {count(number, 'cell')}" * (number < len(judged)) + f", {', or '.join(bases)}")
     yield from [f"Live was judged against the rounding of {'; and of '.join(parts)}."] * bool(parts)
 
 

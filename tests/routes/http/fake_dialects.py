@@ -168,7 +168,7 @@ def sglang(fake, body):
         meta["output_token_logprobs"] = [[step[token], token, None] for token, step in zip(tokens, steps, strict=True)]
         width = body["top_logprobs_num"]
         meta["output_top_logprobs"] = [[[step[one], one, None] for one in best(step, width)] for step in steps]
-        if (start := body["logprob_start_len"]) >= 0:
+        if (start := body.get("logprob_start_len", -1)) >= 0:
             scored = fake.scored(prompt, start)
             meta["input_token_logprobs"] = [
                 [None, prompt[start], None],

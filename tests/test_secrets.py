@@ -92,6 +92,7 @@ def test_a_variables_secret_is_sealed_wherever_the_shell_put_it(monkeypatch):
     assert sealed("prefill.command", ("run", "-t", "abcdef123456")) == ("run", "-t", "YOUR_SECRET")
 
 
+@pytest.mark.slow(inline=True)
 def test_the_engine_gets_its_secrets_and_no_run_resume_or_reproducer_shows_them(keyed, tmp_path):
     out, bug = tmp_path / "shared" / "run", tmp_path / "shared" / "bug"
     words = ("-m", *keyed, *SECRETS, "engine.options.max_tokens=77", *SMALL, f"out={out}")

@@ -33,6 +33,7 @@ def test_a_failing_run_leads_with_the_verdict_and_says_each_fault_once_on_one_sc
 
 
 @pytest.mark.parametrize(("top", "name"), [(0, "chosen_logprob"), (5, "top_logprobs")])
+@pytest.mark.slow(inline=True)
 def test_a_logs_figure_is_its_findings_and_its_evidence_has_its_own_name(tiny, tmp_path, top, name):
     log = stock_engine.logged(tiny(), tmp_path / "log.jsonl", "bfloat16", top=top, nudge=1.0)
     done = cli("traces", log, f"model={tiny()}", "probes=[]", f"out={tmp_path / 'out'}", "--verbose")

@@ -54,6 +54,7 @@ def test_only_a_sample_and_what_stands_out_get_a_floor_and_one_faulty_request_is
     assert "line 101" in live_rows(tmp_path)[0]["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_large_cell_decodes_ties_only_for_a_gate_that_counts_tokens(tiny, tmp_path, fed, monkeypatch):
     monkeypatch.setattr("driftmatrix.reference.reference.LARGE", 0)
     monkeypatch.setattr("driftmatrix.reference.reference.may_equal_decoding", lambda _model: False)

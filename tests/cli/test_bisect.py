@@ -5,6 +5,7 @@ import pytest
 from tests.cells import COMMAND, ROOT, cli
 
 
+@pytest.mark.slow(inline=True)
 def test_only_what_could_not_be_checked_is_skipped(tiny, tmp_path):
     keys = ["-m", f"model={tiny()}", "input=8", "output=2", "requests=1", "out=run"]
     (tmp_path / "broken.py").write_text("raise ImportError('no driver')")

@@ -54,6 +54,7 @@ def judged(base, tmp_path, name, top):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow(inline=True)
 def test_a_fault_of_the_adapter_is_named_from_logprobs(tiny, tmp_path, name):
     record, said = judged(tiny(), tmp_path, name, 20), FAULTS[name][2]
     assert (record["verdict"], record["cause"]) == (("drift", "adapter") if said else ("noise", None)), record[

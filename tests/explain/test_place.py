@@ -86,6 +86,7 @@ def test_a_later_token_that_is_right_after_a_longer_prompt_is_wrong_in_decoding(
 @pytest.mark.parametrize(
     ("start", "words"), [(1, "even for a prompt of 8 tokens"), (23, "wrong from 23 on"), (50, "wrong from 50 on")]
 )
+@pytest.mark.slow(inline=True)
 def test_the_prompt_length_at_which_the_prefill_goes_wrong_is_found(tiny, start, words):
     record = staged(tiny(), start=start)
     assert (record["stage"], words in record["finding"]) == ("producer", True), record["finding"]

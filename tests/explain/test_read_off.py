@@ -36,6 +36,7 @@ def outcome(name, healthy=False):
         ("linear_scaling_ignored_in_decoding", "in the decode steps only"),
     ],
 )
+@pytest.mark.slow(inline=True)
 def test_the_finding_names_the_key_or_the_path_with_both_values(name, words):
     result, record = outcome(name)
     assert (result, words in record["finding"]) == ("named", True), record["finding"]
@@ -90,6 +91,7 @@ def test_a_fault_in_one_kind_of_layer_is_said_to_be_there(tiny, tmp_path):
     assert "in the sliding_attention layers only (layers 0, 2)" in record["finding"]
 
 
+@pytest.mark.slow(inline=True)
 def test_a_module_in_16_bits_is_a_fault_only_where_fp32_is_claimed(tiny, tmp_path):
     log = {"file": logged(tiny(), tmp_path / "log.jsonl", "float32", mixture="bf16_attention"), "recorded": True}
     record = audit(tiny(), precision="fp32", **log)

@@ -34,6 +34,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(inline=True)
 def test_the_oracle_and_the_floor_compute_what_peft_does(tiny, tmp_path, kind):
     base = tiny(KINDS[kind][0])
     adapter = save_adapter(base, tmp_path, **KINDS[kind][1])
@@ -101,6 +102,7 @@ def test_an_adapter_that_does_not_fit_is_refused_before_any_cell_runs(tiny, tmp_
     assert done.returncode == 2 and "is damaged" in done.stderr
 
 
+@pytest.mark.slow(inline=True)
 def test_an_adapter_names_its_base_and_is_an_axis(tiny, tmp_path):
     first, second = (save_adapter(tiny(), tmp_path / name, seed=seed) for seed, name in enumerate("ab"))
     small = ("input=20", "output=4", "requests=1", "width=null", f"out={tmp_path / 'out'}")
@@ -135,4 +137,4 @@ def test_an_adapter_is_found_by_its_hub_id(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     cell = make_cell("someone/adapter")
     assert cell.weights[:3] == (tiny(), None, "someone/adapter")
-    assert locate(*cell.weights).adapter.weights.parent.name == "abc123"
+    assert locate(*cell.weights[:3]).adapter.weights.parent.name == "abc123"

@@ -62,6 +62,7 @@ def log_of(module, path):
     return write_log(path, [{"prompt_ids": ids[:30], "output_ids": ids[30:], "top_logprobs": tops}])
 
 
+@pytest.mark.slow(inline=True)
 def test_it_is_the_reference_and_its_revision_is_recorded(acme, tiny, tmp_path):
     def run(module):
         out = tmp_path / "out"

@@ -232,6 +232,7 @@ def test_wrong_scales_in_every_layer_are_not_taken_for_smoothing(tmp_path, name,
     ]
 
 
+@pytest.mark.slow(inline=True)
 def test_smoothing_through_a_norm_of_one_plus_its_weight_or_in_each_expert_is_faithful(tiny, tmp_path):
     factors = torch.rand(8, 128, generator=torch.Generator().manual_seed(0)) * 3 + 0.3
 

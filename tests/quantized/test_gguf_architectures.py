@@ -139,6 +139,7 @@ def test_what_has_no_part_in_decoding_is_passed_over(source, tmp_path, name, key
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen35moe", "gemma4", "stablelm-12b", "lfm2", "gpt2", "mamba"])
+@pytest.mark.slow(inline=True)
 def test_a_streamed_file_has_the_weights_of_a_loaded_one(source, tmp_path, name):
     loader = Loader(locate(str(tiny_gguf(source(name), tmp_path / "tiny.gguf"))))
     whole, streamed = (

@@ -147,6 +147,7 @@ def test_passes_in_step_are_served_together_and_one_failure_costs_one():
     assert (served, outcomes[::2], type(outcomes[1])) == ([[1, 0, 2]], [0.5, 0.25], ZeroDivisionError)
 
 
+@pytest.mark.slow(inline=True)
 def test_the_fp32_kernel_never_takes_its_first_difference_from_one_checked_step(tiny, tmp_path, monkeypatch):
     """Its forced pass multiplies many rows, and a decoded step one, in torch's own kernel."""
     keys = log_of(tmp_path / "log.jsonl", tiny(), load(tiny()), 40, 6) | {"reference_matmul": "widened"}

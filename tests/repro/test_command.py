@@ -125,6 +125,7 @@ def test_a_module_that_was_named_from_the_cache_alone_gets_a_test_too(tiny, tmp_
         runpy.run_path(str(tmp_path / "out" / "test_module.py"))["test_the_kernel_is_within_rounding"]()
 
 
+@pytest.mark.slow(inline=True)
 def test_a_fault_that_does_not_come_back_is_written_as_recorded(tiny, tmp_path):
     keys = {"engine": f"{ROOT}/tests/engines.py:Faulty", "input": 12, "output": 2, "requests": 1, "precision": "fp32"}
     record = audit(tiny(), **keys, options={"fault": "relu"}, activations=False)

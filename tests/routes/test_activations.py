@@ -53,6 +53,7 @@ def test_the_built_in_route_shows_its_prefill_and_its_decoding_without_pads(tiny
     assert max(reading["ratio"] for reading in modules["readings"]) < 2
 
 
+@pytest.mark.slow(inline=True)
 def test_a_fault_of_the_built_in_decoder_is_named_without_being_asked(tiny):
     fault = Fault(decoder=after("model.layers.0.mlp.down_proj", lambda output: output * 1.5))
     record = audit(tiny(), lambda cell, kept: PlantedRoute(cell, kept, fault))

@@ -42,6 +42,7 @@ def test_nothing_that_tgi_validates_is_out_of_its_range(tiny, fake, sampling, ta
 
 
 @pytest.mark.parametrize(("dialect", "good"), [("vllm", 0), ("vllm", 5), ("openai", 0)])
+@pytest.mark.slow(inline=True)
 def test_nan_that_a_server_cannot_write_is_drift_from_the_token_where_it_starts(tiny, fake, dialect, good):
     with fake(dialect) as server:
         failing(server, NAN, lambda tokens: len(tokens) > good)

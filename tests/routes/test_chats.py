@@ -115,6 +115,7 @@ def test_a_stream_that_was_cut_short_is_refused(model, tmp_path):
         (RENDERED.replace("t:2", "u:2"), "'t' became 'u'"),
     ],
 )
+@pytest.mark.slow(inline=True)
 def test_a_servers_other_rendering_is_shown_and_named(model, tmp_path, prompt, said):
     file = write_log(tmp_path / "log.jsonl", [{"request": REQUEST, "reply": reply(model, prompt)}])
     assert cli("traces", file, f"model={model}", f"out={tmp_path / 'out'}").returncode == 1

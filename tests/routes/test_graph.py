@@ -41,6 +41,7 @@ def assert_agrees(model, atol, **keys):
 
 @pytest.mark.parametrize(("family", "config"), MODELS)
 @pytest.mark.parametrize("padding", ["left", "right"])
+@pytest.mark.slow(inline=True)
 def test_the_graph_agrees_with_transformers_in_pieces_and_ragged_batches(tiny, family, config, padding):
     keys = {"prompts": "chat", "input": None, "requests": 4, "batch": 3, "width": 32, "padding": padding}
     assert_agrees(tiny(family, **config), 1e-4, **keys)

@@ -113,6 +113,7 @@ def traces(model, tmp_path, lines):
     return cli("traces", write_log(tmp_path / "log.jsonl", lines), f"model={model}", f"out={tmp_path / 'out'}")
 
 
+@pytest.mark.slow(inline=True)
 def test_a_log_has_its_pictures_as_files_or_data_urls_and_is_judged_again_when_one_changes(seeing, tmp_path):
     lines = logged(model := seeing("llava"), tmp_path)
     first = tmp_path / lines[0]["images"][0]

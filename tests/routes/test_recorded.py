@@ -106,6 +106,7 @@ def test_too_few_sampled_tokens_are_inconclusive_and_keys_declare_a_sampler_too(
     assert (record["verdict"], "20 sampled tokens are too few" in record["finding"]) == ("inconclusive", True)
 
 
+@pytest.mark.slow(inline=True)
 def test_sampled_logprobs_are_judged_without_the_greedy_checks(tiny, judged):
     hot = {"temperature": 0.8}
     assert judged(entries(tiny(), 2, 24, top=5, **hot), hot)["verdict"] == "noise"

@@ -49,6 +49,7 @@ def traces(base, tmp_path, *words):
 
 
 @pytest.mark.parametrize("write", [rl.write_prime, rl.write_nemo, rl.write_slime])
+@pytest.mark.slow(inline=True)
 def test_each_frameworks_export_gives_a_row_for_each_side(base, tmp_path, write):
     lines = rl.train(model_of(base), healthy(base)[:12], {"temperature": 1.0})
     done, rows = traces(base, tmp_path, *write(tmp_path, lines))
@@ -73,6 +74,7 @@ def test_a_healthy_batch_passes_at_its_own_precision(base, tmp_path, dtype, prec
     assert {one["name"] for one in records[0]["requests"]} <= {f"r{number}" for number in range(32)}
 
 
+@pytest.mark.slow(inline=True)
 def test_the_frameworks_figures_follow_their_formulas_and_stand_beside_rounding(base, tmp_path):
     done, rows = traces(base, tmp_path, rl.write_log(tmp_path / "log.jsonl", healthy(base)))
     rollout, trainer = (

@@ -12,6 +12,7 @@ from tests.routes.tiny_server import audited, tiny_server
 
 
 @pytest.mark.parametrize(("dialect", "field"), [("vllm", "model"), ("sglang", "lora_path")])
+@pytest.mark.slow(inline=True)
 def test_each_cell_asks_for_its_own_adapter_and_a_shared_cache_is_named(tiny, tmp_path, dialect, field):
     folders = {name: rl.save_adapter(tiny(), tmp_path / name, 0.02, seed) for seed, name in enumerate(("sql", "chat"))}
     models = {name: rl.adapted(tiny(), folder).get_base_model() for name, folder in folders.items()}

@@ -135,7 +135,7 @@ def _reruns(audit: Audit) -> list[str]:
     lines += [
         f"- A reproducer of cell {number}: {_code(command)}"
         for number, row in notable[:1]
-        if (command := repro_of(row, audit.gate, absolute=False))
+        if (command := repro_of(row, audit.gate))
     ]
     more = f"audit.html has the commands of {len(notable) - _SHOWN:,} more cells." * (len(notable) > _SHOWN)
     return ["\n".join(lines), more]

@@ -10,6 +10,7 @@ UP, QUERY = "model.layers.1.mlp.up_proj", "model.layers.0.self_attn.q_proj"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mistral", "gpt2", "gptj", "bloom", "mixtral"])
+@pytest.mark.slow(inline=True)
 def test_a_healthy_model_has_every_module_at_its_floor(tiny, tmp_path, family):
     tensors, shown = run(tiny(family), attn_implementation="eager")
     record = judged(tiny(family), tmp_path, tensors, shown)

@@ -51,6 +51,7 @@ def test_the_cheap_ones_are_explained_from_the_cache_alone(tiny, fault, cause, o
     assert words in record["finding"] and record["requests"][0]["modules"] is None
 
 
+@pytest.mark.slow(inline=True)
 def test_the_cache_alone_names_no_module_that_it_cannot_explain(tiny):
     record = audited(tiny(num_hidden_layers=4), "CacheOnly", "int8")
     assert (record["verdict"], record["cause"], record["operator"]) == ("drift", "unexplained", None)

@@ -1,6 +1,8 @@
 """A trusted server as the reference. No weights are at hand, and transformers does not know the architecture."""
 
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -94,3 +96,15 @@ def test_two_real_servers_agree_until_one_gets_a_wrong_flag():
                 }
                 record = audit(SMOLLM2, **keys, input=48)
             assert record["verdict"] == verdict, record["finding"]
+
+
+@pytest.mark.slow(inline=True)
+def test_the_command_that_a_failing_run_prints_writes_a_reproducer(tiny, card, tmp_path):
+    with tiny_server(tiny(), "vllm", dtype=torch.float32) as trusted, tiny_server(tiny(), "vllm", theta=2.0) as live:
+        keys = ["server=vllm", f"server.url={live.url}", "reference.server=vllm", f"reference.url={trusted.url}"]
+        printed = cli("-m", f"model={card}", *keys, "input=16", "output=16", "requests=1", cwd=tmp_path).stdout
+        words = shlex.split(re.search("driftmatrix (repro .*)", printed)[1])
+        done = cli(*words, "reruns=3", "out=small", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    written = json.loads((tmp_path / "small" / "repro.json").read_text())
+    assert written["verdict"] == "drift" and f"reference.url={trusted.url}" in written["command"]

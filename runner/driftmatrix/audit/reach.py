@@ -34,7 +34,8 @@ def judged_against(live: Sequence[Row]) -> Iterator[str]:
     judged = [one for row in live if row.head and row.verdict != "error" and (one := row.head["judged"])]
     parts = []
     for precision, number in Counter(one["precision"] for one in judged).items():
-        bases = dict.fromkeys(_BASES[one["basis"]] for one in judged if one["precision"] == precision)
+        bases = list(dict.fromkeys(_BASES[one["basis"]] for one in judged if one["precision"] == precision))
+        bases = ["as found from the evidence"] if bases[1:] and all("as found" in one for one in bases) else bases
         name = "BF16 with an FP32 head" if precision == "head_fp32" else precision.upper()
         parts.append(name + f" in {count(number, 'cell')}" * (number < len(judged)) + f", {', or '.join(bases)}")
     yield from [f"Live was judged against the rounding of {'; and of '.join(parts)}."] * bool(parts)

@@ -18,7 +18,7 @@ from driftmatrix.audit.batches import FIGURES_NOTE, SHARES_NOTE, batches, figure
 from driftmatrix.audit.coverage import PARITY, missed_expectations, not_covered, provenances
 from driftmatrix.audit.detail import detail
 from driftmatrix.audit.figures import error_of, figures
-from driftmatrix.audit.findings import finding_text
+from driftmatrix.audit.findings import Distinct, distinct, finding_text
 from driftmatrix.audit.glossary import TERMS, stage_in_words
 from driftmatrix.audit.merge import Audit
 from driftmatrix.audit.pictures import MAP_SCALE
@@ -62,6 +62,7 @@ def pieces(audit: Audit) -> Iterator[str]:
         "rows_at_first": ROWS_AT_FIRST,
         "plots": plots(audit.rows),
     }
+    notable = _notable(cells)
     stages = dict.fromkeys(filter(None, (stage_in_words(row.stage) for row in audit.rows)))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE),
@@ -77,7 +78,8 @@ def pieces(audit: Audit) -> Iterator[str]:
         audit=audit,
         state="skipped" if self_test else {HOLDS: "noise", FAILS: "drift"}.get(audit.exit_code, "inconclusive"),
         self_test=self_test,
-        notable=_notable(cells),
+        notable=notable,
+        leading=_one_for_each(notable, distinct(audit.rows))[:3],
         terms=TERMS,
         summary=audit.summary.splitlines(),
         stages=list(stages),
@@ -109,6 +111,15 @@ def _notable(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
         failing, key=lambda cell: (not cell["fails"], VERDICTS.index(cell["row"].verdict), -(cell["worst"] or 0))
     )
     return ranked or [cell for cell in cells if cell["differs"]]
+
+
+def _one_for_each(cells: list[dict[str, Any]], groups: list[Distinct]) -> list[dict[str, Any]]:
+    """The first of the cells that share a finding."""
+    group_of = {number: index for index, group in enumerate(groups) for number in group.numbers}
+    first: dict[int, dict[str, Any]] = {}
+    for cell in cells:
+        first.setdefault(group_of[cell["number"]], cell)
+    return list(first.values())
 
 
 def _breakable(text: str) -> Markup:

@@ -157,7 +157,7 @@ def test_a_declared_grid_that_live_nearly_fits_does_not_hide_a_fault(tiny):
 def test_a_fault_as_large_as_a_pass_says_it_would_have_shown_is_drift(tiny, tmp_path, dtype, top):
     record = log_audit(tiny(), tmp_path, dtype=dtype, top=top)
     sharpness = record["sharpness"]
-    assert sharpness["fault"] == "attention_scale" and "would have shown the attention scores" in record["finding"]
+    assert sharpness["fault"] == "attention_scale" and "shown if it made the attention scores" in record["finding"]
     less = 0.02 if dtype == "float32" else 0.1  # FP32's figure is the least that is ever stated, and so is cautious
     faulty, slight = (
         log_audit(tiny(), tmp_path, dtype=dtype, top=top, scale=1 + share * sharpness["size"]) for share in (1, less)
@@ -172,7 +172,7 @@ def test_the_summary_says_what_live_was_judged_against_and_an_old_folder_still_p
     new = cli("traces", log, f"model={tiny()}", f"out={tmp_path / 'new'}")
     assert "against the rounding of BF16, as stated." in old.stdout
     assert "against the rounding of FP32, as found from the size of its error." in new.stdout
-    assert "The evidence would have shown the attention scores" in new.stdout
+    assert "A fault would have shown if it made the attention scores" in new.stdout
     (row,) = live_rows(tmp_path / "new")
     assert (row["cell"]["precision"], row["judged"]) == ("auto", {"precision": "fp32", "basis": "error"})
     changes = json.loads(cli("audit", tmp_path / "new", "--baseline", tmp_path / "old", "--format", "json").stdout)

@@ -100,7 +100,10 @@ def test_two_real_servers_agree_until_one_gets_a_wrong_flag():
 
 @pytest.mark.slow(inline=True)
 def test_the_command_that_a_failing_run_prints_writes_a_reproducer(tiny, card, tmp_path):
-    with tiny_server(tiny(), "vllm", dtype=torch.float32) as trusted, tiny_server(tiny(), "vllm", theta=2.0) as live:
+    with (
+        tiny_server(tiny(), "vllm", dtype=torch.float32) as trusted,
+        tiny_server(tiny(), "vllm", temperature=0.5) as live,
+    ):
         keys = ["server=vllm", f"server.url={live.url}", "reference.server=vllm", f"reference.url={trusted.url}"]
         printed = cli("-m", f"model={card}", *keys, "input=16", "output=16", "requests=1", cwd=tmp_path).stdout
         words = shlex.split(re.search("driftmatrix (repro .*)", printed)[1])

@@ -58,6 +58,7 @@ def test_each_frameworks_export_gives_a_row_for_each_side(base, tmp_path, write)
         ("rollout", "noise", None),
         ("trainer", "drift", "sampling"),
     ]
+    assert rows[1]["error"] is None  # its logprobs are right for their own temperature
     assert [row["batch"]["temperature"] for row in rows] == [0.7, 1.0]
     assert [(row["requests_read"], row["batch"]["shares"][0]["tokens"]) for row in rows] == [(12, 12 * 28)] * 2
     assert any(share["by"] == "step" and share["label"] == "3" for share in rows[0]["batch"]["shares"])
@@ -197,6 +198,18 @@ def test_logprobs_that_are_shifted_by_one_are_named(base, tmp_path, how):
 def test_sequences_that_see_each_other_in_a_pack_are_named(base, tmp_path, pack):
     records = sides(base, tmp_path, rl.train(model_of(base), healthy(base), pack=pack))
     assert outcomes(records) == ["noise", "mask"] and "trainer's packing" in records[1]["finding"]
+
+
+@SLOW
+@pytest.mark.parametrize("pads", [3, 40])
+def test_a_trainer_that_runs_left_padding_without_its_mask_is_named(base, tmp_path, pads):
+    model, lines = model_of(base), healthy(base)
+    padded = [{**line, "prompt_ids": [model.config.pad_token_id or 0] * pads + line["prompt_ids"]} for line in lines]
+    scored = [
+        {**own, "prompt_ids": line["prompt_ids"]} for line, own in zip(lines, rl.train(model, padded), strict=True)
+    ]
+    records = sides(base, tmp_path, scored)
+    assert outcomes(records) == ["noise", "mask"] and f"see {pads} pads" in records[1]["finding"], records[1]["finding"]
 
 
 @SLOW

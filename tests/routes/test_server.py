@@ -232,3 +232,11 @@ def test_a_server_is_known_again_by_its_logprobs_and_not_just_its_tokens(tiny, f
         for changed in (sharper, other):
             server.engine = changed.engine
             assert still_hold([record]) == [False]
+
+
+@pytest.mark.llama
+def test_a_quantized_server_that_is_too_near_the_bound_is_told_to_give_its_file():
+    """Q8_0 costs about what BF16 does, so which side of the bound a conversation falls on depends on the processor."""
+    with serving("q8_0", slots=4) as url:
+        record = audit(SMOLLM2, server="llamacpp", server_url=url, input=48, workload="turns")
+    assert ("Give the file that it serves" in record["finding"]) == (record["verdict"] != "noise"), record["finding"]

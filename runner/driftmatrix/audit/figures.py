@@ -56,7 +56,7 @@ def error_of(row: Row) -> float | None:
     """The one figure that stands for a cell, in times what rounding gives: the one that its finding rests on.
 
     That is a faulty module's own error, else the figure in the reason for the verdict, else a batch's mean. A drift
-    that rests on no figure, such as a wrong prompt, has none.
+    that rests on no figure, such as a wrong prompt or a trainer's other sampler, has none.
     """
     leader, requests = leader_of(row), requests_of(row)
     said = requests[leader]["statements"] if leader is not None and requests else []
@@ -65,7 +65,7 @@ def error_of(row: Row) -> float | None:
     )
     if (stated := next((size for size in map(_stated, reasons) if size is not None), None)) is not None:
         return stated
-    if batch := row.probe == LIVE and row.head and row.head.get("batch"):
+    if batch := row.probe == LIVE and row.cause != "sampling" and row.head and row.head.get("batch"):
         return share_ratio(batch["shares"][0])
     return None if said and row.verdict == "drift" else largest(row, (*KV, *LOGITS))
 

@@ -20,7 +20,7 @@ _STAGES: dict[Stage, str] = {
     "producer": "in the prefill",
     "handover": "in the copy of the KV cache to the decoder",
     "decode": "in the decode steps",
-    "head": "after the last layer's K and V",
+    "head": "in the last layer, the output head or the sampler",
     "parser": "in the parser of tool calls",
     "nondeterminism": "in a difference from run to run",
 }

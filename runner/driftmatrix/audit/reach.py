@@ -54,8 +54,8 @@ def sharpest(passing: Sequence[Row]) -> Iterator[str]:
         fault = min(one["fault"] for one in found)
         sizes = [one["size"] for one in found if one["fault"] == fault]
         least, most = percent(min(sizes)), percent(max(sizes))
-        size = least if least == most else f"{least} to {most}, by cell,"
-        yield f"The evidence would have shown {_FAULTS[fault]} being {size} too large."
+        size = least if least == most else f"{least} (in the bluntest cell, {most})"
+        yield f"A fault would have shown if it made {_FAULTS[fault]} too large by as little as {size}."
 
 
 def unreached_edges(live: Sequence[Row]) -> Iterator[str]:

@@ -68,7 +68,7 @@ def _findings(screen: Screen, audit: Audit, verbose: bool) -> None:
         _finding(screen, finding_text(one.row, brief=True), one.probes)
         if command := repro_of(one.row, audit.gate, absolute=False):
             screen.command(command, lead=f"{GAP}To {'get a test of' if one.row.operator else 'reproduce'} it: ")
-        elif one.row.verdict == "error" and one.row.head and len(audit.rows) > 1:
+        elif one.row.verdict in ("error", "inconclusive") and one.row.head and len(audit.rows) > 1:
             screen.command(one.row.head["rerun"], lead=f"{GAP}To run it alone: ")
     if groups[_FINDINGS:]:
         screen.blank()

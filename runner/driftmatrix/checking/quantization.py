@@ -45,7 +45,7 @@ def with_quantization(
         return result
     says_so = first.decision.reason is not None and first.decision.reason.kind == "off_the_grid"
     leader = first.adding(note(_in_the_floor(reference, says_so)))
-    if first.verdict == "drift" and not result.names_a_cause and not quantized(reference):
+    if first.verdict in ("drift", "inconclusive") and not result.names_a_cause and not quantized(reference):
         leader = leader.adding(note(_reported(result.provenance["server"], reference.weights.size.total)))
     if reference.cell.quant.source:
         leader = leader.adding(*_of_conversion(leader.decision, session, reference, runs))

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, count, islice
 
 from driftmatrix.explain.case import Case
-from driftmatrix.explain.causes import CATALOGUE, PACKING, PICTURES, Cause, noting, search, tried
+from driftmatrix.explain.causes import CATALOGUE, PACKING, PADDING, PICTURES, Cause, noting, search, tried
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.diagnosis import Diagnosis, named
 from driftmatrix.explain.evidence.cache import wrong_span
@@ -67,7 +67,8 @@ def search_output(case: Case, others: Iterable[Case], blames_modules: bool, fail
         return Searched()
     longer = _Search(Projection(case), iter(others), blames_modules, failures)
     found = longer.in_other_weights() or longer.in_pictures() or longer.in_packing()
-    return found or (longer.run() if output_may_tell(case) else Searched())
+    found = found or (longer.run() if output_may_tell(case) else Searched())
+    return found if found.cause else longer.in_padding() or found
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,13 @@ class _Search:
         packed = [one for one in alike if one.case.request.packed_after]
         for one in sorted(packed, key=lambda one: len(one.case.request.packed_after))[:_WITNESSES]:
             for fits in search(Clues(one.case, one, Effort.DRIFT, failures=self.failures), [PACKING]):
+                return Searched(named(fits, fall=fits[0].fall))
+        return None
+
+    def in_padding(self) -> Searched | None:
+        case = self.evidence.case
+        if case.judgement.verdict == "drift" and case.request.given:
+            for fits in search(Clues(case, self.evidence, Effort.DRIFT, failures=self.failures), [PADDING]):
                 return Searched(named(fits, fall=fits[0].fall))
         return None
 

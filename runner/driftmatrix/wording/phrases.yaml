@@ -295,8 +295,8 @@ note.streamed: >-
   The model was streamed, so the reference did not decode. First differences come from one pass over live's tokens, and may be
   others at a near tie.
 note.sharpness: >-
-  This evidence would have shown {{ 'the attention scores of every layer' if fault == 'attention_scale' else 'the logits'
-  }} being {{ size|percent }} too large.
+  A fault would have shown if it made {{ 'the attention scores of every layer' if fault == 'attention_scale' else 'the logits'
+  }} too large by as little as {{ size|percent }}.
 note.no_room: >-
   Live has no room for the {{ tokens|number(',') }} tokens that this edge needs, so it ran a short request instead. {{ error }}
 estimate: >-

@@ -82,6 +82,7 @@ def _from_cache(hypotheses: Callable[[Span], Iterable[Hypothesis]]) -> Callable[
 
 STATES = Cause(states.hypotheses, Effort.EVERY_REQUEST)
 PACKING = Cause(packing.hypotheses)
+PADDING = Cause(mask.seen_pads)
 PICTURES = Cause(pictures.hypotheses, Effort.SLIGHT)
 # Simplest first: where two fit equally well, the earlier is named.
 CATALOGUE = (

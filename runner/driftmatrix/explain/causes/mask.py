@@ -16,6 +16,8 @@ from driftmatrix.statement import state
 
 _NEAR = ("mask.window", "mask.everywhere", "mask.self")
 """The masks that change what the last tokens see."""
+_SOME_PADS, _PROMISING = (2, 12, 72), 0.9
+"""The number of pads is fitted only if one of these numbers leaves less than this share of live's error."""
 _PROBED = 8
 """Tokens on which a model is asked whether it takes a mask."""
 
@@ -29,6 +31,18 @@ def hypotheses(clues: Clues) -> Iterator[Hypothesis]:
         for token in clues.span.pad_ids:
             for position in (0, 1):
                 yield _best(clues, partial(_pads, token=token, position=position), 1, max(512, len(clues.span.ids)))
+
+
+def seen_pads(clues: Clues) -> Iterator[Hypothesis]:
+    """A batch that is padded on the left and run without its mask. Without a cache, each guess costs a pass."""
+    for token in dict.fromkeys([clues.model.pad_id, 0]):
+        if min(clues.left_by(_counted_pads(count, token)) for count in _SOME_PADS) < _PROMISING:
+            for member in (partial(_counted_pads, token=token), partial(_pads, token=token, position=1)):
+                yield _best(clues, member, 1, 512)
+
+
+def _counted_pads(count: int, token: int) -> Hypothesis:
+    return Hypothesis("mask", state("mask.pads", pads=count), Change(pads=(token,) * count))
 
 
 def _seeing(kind: str, visible: Callable[[Tensor, Tensor], Tensor], later: bool = False, **fitted: int) -> Hypothesis:

@@ -49,7 +49,7 @@ class Output:
 
     def accepts(self, change: Change) -> bool:
         case, steps = self.case, self.case.judgement.steps
-        if steps is None or change.cache or change.ids or (change.pads and not case.request.packed_after):
+        if steps is None or change.cache or change.ids or (change.pads and not case.request.given):
             return False
         if change.undone_output:
             return not all(ratio.within for ratio in steps.ratios())

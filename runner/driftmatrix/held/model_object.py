@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from driftmatrix.plan.names import Precision
 from driftmatrix.routes.recorder import recording
 
+_VARIANTS = 2**20
 _CACHES = ("past_key_values", "cache_params", "cache", "state")
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -70,7 +71,9 @@ class ModelEngine:
         self, prompts: list[list[int]], steps: int, activations: bool, images: list[Any]
     ) -> list[dict[str, Any]]:
         if not activations:
-            return [self._decoded(ids, steps, shown) for ids, shown in zip(prompts, images, strict=True)]
+            # Past its limit of variants torch runs a function eagerly, and a fault of the compiler would then pass.
+            with torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS):
+                return [self._decoded(ids, steps, shown) for ids, shown in zip(prompts, images, strict=True)]
         # Compiled code does not call hooks that are added later, and must not be compiled again with ours.
         with torch.compiler.set_stance("force_eager"), recording([self._inner]) as recorded:
             answer = self._decoded(prompts[0], steps, images[0])

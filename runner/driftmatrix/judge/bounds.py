@@ -90,7 +90,8 @@ FINENESS = _Fineness()
 
 USUAL_ROUNDING = {"bf16": 0.12, "head_fp32": 0.12, "fp16": 0.015, "fp32": 1e-4}
 """Nats, RMS over the 20 best logprobs: about what each precision costs, where no oracle measures it. On SmolLM2,
-transformers in BF16 is about 0.1 from the oracle, and two healthy F16 llama.cpp servers up to 0.01 from each other."""
+transformers in BF16 was 0.08 from the oracle over 928 steps, and two healthy F16 llama.cpp servers up to 0.01 from each
+other."""
 
 BETWEEN_SERVERS = 1.6
 """The factor on the bounds where the floor is a trusted server's own variation, which makes the bound on logprobs 4.

@@ -32,10 +32,14 @@ def minimise(cost: Callable[[float], float], low: float, high: float, steps: int
 
 
 def roundest(value: float, cost: Callable[[float], float]) -> float:
-    """`value` with the fewest digits that fit about as well: settings are round numbers, and the data has noise."""
+    """`value` with the fewest digits that fit about as well: settings are round numbers, and the data has noise.
+
+    A sixth digit fits little but the way in which FP32 happened to round, so it has to gain more than the others.
+    """
     best = cost(value)
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 7))
-    return next((number for number in rounded if cost(number) <= 1.02 * best), value)
+    allowed = ((number, 1.02 if differs(number, value, 1e-5) else 1.2) for number in rounded)
+    return next((number for number, slack in allowed if cost(number) <= slack * best), value)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ def skipped_norms(clues: Clues) -> Iterator[Hypothesis]:
         return
     norms = [place for place in clues.places or (clues.every_place if span else ()) if is_norm(clues.part(place))]
     inner = [place for place in norms if f"{place.path.rpartition('.')[0]}:query" in clues.case.layout.by_name]
-    for place in (*siblings(inner), *(inner if span else [*norms, *_after_sublayers(clues, norms)])):
+    singly = inner if span else [*norms, *_after_sublayers(clues, norms)]
+    for place in (*siblings(inner if span else _in_sublayers(clues, norms)), *singly):
         names = [name.rpartition(".")[2].lower() for name in place.members or [place.name]]
         is_of_heads = all(name[0] in "qk" and "_a_" not in name for name in names)
         yield _skipped("qk_norm" if is_of_heads else "module", place)
@@ -92,6 +93,12 @@ def _is_branch(clues: Clues, place: Place) -> bool:
     """Whether it is a layer, or a part of one that has weights."""
     has_weights = next(clues.part(place).parameters(), None) is not None
     return has_weights and is_inside(place.path, clues.case.layout.stack) and not is_norm(clues.part(place))
+
+
+def _in_sublayers(clues: Clues, norms: list[Place]) -> list[Place]:
+    """Those inside a sub-layer, such as the norms of Q and K, or of a scan's inputs. A port forgets them together."""
+    stack = clues.case.layout.stack
+    return [place for place in norms if is_inside(place.path, stack) and place.path.rsplit(".", 2)[0] != stack]
 
 
 def _after_sublayers(clues: Clues, norms: list[Place]) -> list[Place]:

@@ -64,6 +64,20 @@ def test_a_fault_of_the_adapter_is_named_from_logprobs(tiny, tmp_path, name):
     assert record["operator"] == {"one kind": "model.layers.*.mlp.down_proj", "the MLP": "model.layers.*.mlp"}.get(name)
 
 
+@pytest.mark.parametrize("steps", [8, 20])
+@pytest.mark.parametrize(("factor", "cause"), [(1, None), (0.98, "adapter"), (0, "adapter")])
+@pytest.mark.slow(inline=True)
+def test_a_log_too_short_for_five_standard_errors_is_enough_if_the_fault_leaves_little(
+    tiny, tmp_path, steps, factor, cause
+):
+    adapter = rl.save_adapter(tiny(), tmp_path / "adapter", 0.02)
+    model = scaled(factor)(rl.adapted(tiny(), adapter, torch.float32))
+    line = {"prompt_ids": PROMPTS[0], **as_logprobs(*decoded(model, PROMPTS[0], steps)[:2], 20)}
+    log = rl.write_log(tmp_path / "log.jsonl", [line])
+    record = audit(tiny(), adapter=adapter, file=log, recorded=True, precision="bf16")
+    assert (record["verdict"], record["cause"]) == ("drift" if cause else "noise", cause), record["finding"]
+
+
 ENGINE = """
 import torch
 from tests.cells import plain_pass

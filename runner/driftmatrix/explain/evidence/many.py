@@ -11,7 +11,7 @@ from torch import Tensor
 
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.explain.hypothesis import Remainder
-from driftmatrix.judge.bounds import IMPROVEMENT, POOLED
+from driftmatrix.judge.bounds import ENOUGH, IMPROVEMENT, POOLED, PROJECTION
 from driftmatrix.models.change import Change
 
 _FITTED_TO = 256
@@ -77,10 +77,18 @@ class Many:
     def remainder(self, change: Change) -> Remainder | None:
         """A fault that explains only a little of the error must leave no more than rounding does."""
         lean = self.lean(change)
-        is_there = lean.along > POOLED.sigmas and lean.nearer > _NEARER
+        is_there = (lean.along > POOLED.sigmas and lean.nearer > _NEARER) or self._is_decisive(lean)
         if not (is_there and (lean.fall > IMPROVEMENT or lean.left < IMPROVEMENT)):
             return None
         return next(filter(None, (one.left_within_bounds(change) for one in self._leading[:2])), None)
+
+    def _is_decisive(self, lean: Lean) -> bool:
+        """The lean of n steps is at most the root of n, however well the fault fits. So a short output is judged by
+        how far its error falls. With experts it must lean too, since one router's flip can fall as far.
+        """
+        has_enough = len(self.error) >= ENOUGH and sum(len(one.steps.unique()) for one in self._leading) > 1
+        is_steady = lean.along > POOLED.against or not self.first.case.reference.shape.chooses
+        return lean.fall > PROJECTION.decisive and has_enough and is_steady
 
     def lean(self, change: Change, whole: bool = False) -> Lean:
         """It takes one request after another, and stops once the answer is plain.

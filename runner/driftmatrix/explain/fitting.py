@@ -34,7 +34,7 @@ def minimise(cost: Callable[[float], float], low: float, high: float, steps: int
 def roundest(value: float, cost: Callable[[float], float]) -> float:
     """`value` with the fewest digits that fit about as well: settings are round numbers, and the data has noise.
 
-    A sixth digit fits little but the way in which FP32 happened to round, so it has to gain more than the others.
+    A sixth digit mostly fits FP32's own rounding, so it is kept only if the cost is 20 % higher without it.
     """
     best = cost(value)
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 7))

@@ -27,9 +27,12 @@ def skipped_norms(clues: Clues) -> Iterator[Hypothesis]:
     if span and span.off[0][0] not in span.shape.attending[:2]:
         return
     norms = [place for place in clues.places or (clues.every_place if span else ()) if is_norm(clues.part(place))]
-    inner = [place for place in norms if f"{place.path.rpartition('.')[0]}:query" in clues.case.layout.by_name]
-    singly = inner if span else [*norms, *_after_sublayers(clues, norms)]
-    for place in (*siblings(inner if span else _in_sublayers(clues, norms)), *singly):
+    if span:
+        inner = [place for place in norms if f"{place.path.rpartition('.')[0]}:query" in clues.case.layout.by_name]
+        places = [*siblings(inner), *inner]
+    else:
+        places = [*siblings(_in_sublayers(clues, norms)), *norms, *_after_sublayers(clues, norms)]
+    for place in places:
         names = [name.rpartition(".")[2].lower() for name in place.members or [place.name]]
         is_of_heads = all(name[0] in "qk" and "_a_" not in name for name in names)
         yield _skipped("qk_norm" if is_of_heads else "module", place)
@@ -95,13 +98,17 @@ def _is_branch(clues: Clues, place: Place) -> bool:
     return has_weights and is_inside(place.path, clues.case.layout.stack) and not is_norm(clues.part(place))
 
 
+def _is_child_of_a_layer(place: Place, stack: str) -> bool:
+    return place.path.rsplit(".", 2)[0] == stack
+
+
 def _in_sublayers(clues: Clues, norms: list[Place]) -> list[Place]:
     """Those inside a sub-layer, such as the norms of Q and K, or of a scan's inputs. A port forgets them together."""
     stack = clues.case.layout.stack
-    return [place for place in norms if is_inside(place.path, stack) and place.path.rsplit(".", 2)[0] != stack]
+    return [place for place in norms if is_inside(place.path, stack) and not _is_child_of_a_layer(place, stack)]
 
 
 def _after_sublayers(clues: Clues, norms: list[Place]) -> list[Place]:
     """In a layer with a norm before and after each sub-layer, the second ones together."""
-    around = [place for place in norms if place.path.rsplit(".", 2)[0] == clues.case.layout.stack]
+    around = [place for place in norms if _is_child_of_a_layer(place, clues.case.layout.stack)]
     return [joined(around[1::2])] if len(around) == 4 else []

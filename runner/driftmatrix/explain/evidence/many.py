@@ -83,8 +83,10 @@ class Many:
         return next(filter(None, (one.left_within_bounds(change) for one in self._leading[:2])), None)
 
     def _is_decisive(self, lean: Lean) -> bool:
-        """The lean of n steps is at most the root of n, however well the fault fits. So a short output is judged by
-        how far its error falls. With experts it must lean too, since one router's flip can fall as far.
+        """Whether the fault cuts the error so far that it needs no more steps.
+
+        With n steps, `Lean.along` cannot pass the square root of n, so a short output would never reach its bound.
+        A model with experts must still lean a little, since copying one flip of a router can cut the error as far.
         """
         has_enough = len(self.error) >= ENOUGH and sum(len(one.steps.unique()) for one in self._leading) > 1
         is_steady = lean.along > POOLED.against or not self.first.case.reference.shape.chooses

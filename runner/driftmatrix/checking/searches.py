@@ -10,12 +10,13 @@ from driftmatrix.errors import InputError, RouteError, describe
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.causes.settings import OTHERS
 from driftmatrix.explain.diagnosis import Diagnosis
-from driftmatrix.explain.from_output import Searched, search_output
+from driftmatrix.explain.from_output import search_output
 from driftmatrix.explain.operators import Inspection, inspect, report
 from driftmatrix.explain.phase import phase_of
 from driftmatrix.explain.sharpness import sharpness
 from driftmatrix.explain.tower import after_the_tower, inspect_tower
 from driftmatrix.explain.undeclared import undeclared
+from driftmatrix.explain.worst_output import Searched
 from driftmatrix.judge.bounds import PROJECTION
 from driftmatrix.models.sites import NoLayoutError
 from driftmatrix.routes.abilities import Observes

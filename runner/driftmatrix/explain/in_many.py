@@ -21,8 +21,7 @@ _RELATED = 2.0
 def search_many(evidence: Many, failures: list[str]) -> list[Fit]:
     """The fits that leave the least error, the simplest first."""
     case = evidence.first.case
-    is_over = case.judgement.verdict == "drift" or not all(ratio.within for ratio in case.judgement.ratios)
-    clues = Clues(case, evidence, Effort.DRIFT if is_over else Effort.SLIGHT, failures=failures)
+    clues = Clues(case, evidence, Effort.DRIFT if case.judgement.is_over else Effort.SLIGHT, failures=failures)
     fits: list[Fit] = []
     with case.reference.weights.staying_wide():
         for proposal in counted(_proposals(clues, evidence, fits), "other weights, try"):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from driftmatrix.explain.case import Case
 from driftmatrix.explain.evidence.output import Projection
-from driftmatrix.explain.from_output import MANY, fall_under_the_bounds, output_may_tell
+from driftmatrix.explain.worst_output import MANY, fall_under_the_bounds, output_may_tell
 from driftmatrix.judge.judgement import cache_errors, has_heads, step_errors
 from driftmatrix.judge.logits import choice_ratio
 from driftmatrix.judge.logprobs import excerpts

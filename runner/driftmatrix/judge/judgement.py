@@ -78,6 +78,11 @@ class Judgement:
         """Whether live showed logits or logprobs, and no error is over its bound."""
         return self.steps is not None and all(ratio.within for ratio in self.ratios)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether this is a drift, or some error is over its bound though not clearly enough to be one."""
+        return self.verdict == "drift" or not all(ratio.within for ratio in self.ratios)
+
     def noting(self, note: Statement | None) -> "Judgement":
         return replace(self, notes=(*self.notes, note)) if note else self
 

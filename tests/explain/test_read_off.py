@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.from_logprobs import on_tiny_models
+from benchmarks.from_logprobs import REAL, in_every_layer, on_tiny_models
 from driftmatrix.explain import glance
 from tests.cells import audit, load, session
 from tests.explain.test_projection import cause_in, log_of
@@ -46,6 +46,12 @@ def test_the_finding_names_the_key_or_the_path_with_both_values(name, words):
 def test_a_glance_at_a_few_tokens_finds_it_as_on_a_large_model(monkeypatch):
     monkeypatch.setattr(glance, "_CHEAP", 0)
     assert [outcome(name)[0] for name in ("qkv_biases_not_loaded", "relu_not_squared")] == ["named"] * 2
+
+
+@pytest.mark.slow
+def test_an_epsilon_that_wrecks_a_real_model_is_named():
+    ((_, _, result, record, _),) = in_every_layer(fault for fault in REAL if fault.name == "epsilon")
+    assert (result, record["cause"]) == ("named", "norm_epsilon"), record["finding"]
 
 
 def test_faults_that_have_the_same_effect_are_all_said_and_the_operator_holds_them(tiny, tmp_path):

@@ -77,7 +77,9 @@ class _Value:
         name, is_stated = stated_as(checkpoint.config, self.key, self.own)
         shown = {"value": None if unlimited else value, "own": self.own}
         found = state("misread", key=name, how=how, **shown, stated=is_stated and not checkpoint.gguf)
-        return Hypothesis(self.cause, found, Change(edit, ("",), far=self.cause == "rope_theta"), key=name)
+        # An epsilon that wrecks the output does so through the first layers of every token, and so through the cache.
+        far = self.cause == "rope_theta" or (self.cause == "norm_epsilon" and self.clues.effort >= Effort.GROSS)
+        return Hypothesis(self.cause, found, Change(edit, ("",), far=far), key=name)
 
 
 def _cause_of(key: Key) -> str:

@@ -79,10 +79,9 @@ def test_a_log_too_short_for_five_standard_errors_is_enough_if_the_fault_leaves_
 
 
 ENGINE = """
-import torch
-from tests.cells import plain_pass
 from tests.explain.test_adapter_causes import FAULTS
 from tests.rl import adapted
+from tests.stock_engine import decoded
 
 class Engine:
     def __init__(self, model, adapter, fault):
@@ -91,11 +90,9 @@ class Engine:
     def generate(self, prompts, steps):
         answers = []
         for ids in prompts:
-            tokens = []
-            for _ in range(steps):
-                logits, kv = plain_pass(getattr(self.model, "get_base_model", lambda: self.model)(), ids + tokens)
-                tokens.append(int(logits[-1].argmax()))
-            answers.append({"output_ids": tokens, "logits": logits[-steps:], "kv": kv})
+            tokens, logits, cache = decoded(self.model, ids, steps)
+            kv = [(layer.keys[0], layer.values[0]) for layer in cache.layers]
+            answers.append({"output_ids": tokens, "logits": logits, "kv": kv})
         return answers
 """
 

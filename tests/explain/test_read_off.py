@@ -54,6 +54,16 @@ def test_an_epsilon_that_wrecks_a_real_model_is_named():
     assert (result, record["cause"]) == ("named", "norm_epsilon"), record["finding"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "equals"), [("attention_summed_twice", ("o_proj", "v_proj")), ("keys_doubled", ("k_proj", "q_proj"))]
+)
+def test_a_real_model_is_not_blamed_on_one_of_two_modules_with_the_same_effect(name, equals):
+    ((_, _, _, record, _),) = in_every_layer(fault for fault in REAL if fault.name == name)
+    assert all(module in record["finding"] for module in equals), record["finding"]
+    assert record["operator"] == "model.layers.*.self_attn"
+
+
 def test_faults_that_have_the_same_effect_are_all_said_and_the_operator_holds_them(tiny, tmp_path):
     record = audit(tiny(), **log_of(tiny(), tmp_path, spoil=lambda layer: layer.mlp.up_proj.weight.mul_(0.5)))
     assert "cannot tell this from" in record["finding"]

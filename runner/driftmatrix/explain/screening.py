@@ -10,8 +10,8 @@ from driftmatrix.errors import UnrunnableError
 from driftmatrix.explain.causes import Cause, noting, tried
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.output import Projection
-from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal
-from driftmatrix.explain.places import kinds_of_layer
+from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal, equally_best
+from driftmatrix.explain.places import enclosing, kinds_of_layer
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
 from driftmatrix.models.change import Change
 from driftmatrix.progress import counted
@@ -78,7 +78,31 @@ class Screening:
     def search(self, causes: Iterable[Cause]) -> list[Found]:
         """The confirmed hypotheses of these causes."""
         with self.clues.case.reference.weights.staying_wide():
-            return self._in_each_phase([one for cause in causes for one in self._candidates(cause)])
+            candidates = [one for cause in causes for one in self._candidates(cause)]
+            found = self._in_each_phase(candidates)
+            with noting(self.clues.failures):
+                found += self._equals(found, [one for one in candidates if one.cause.in_module])
+            return found
+
+    def _equals(self, found: list[Found], candidates: list[Candidate]) -> Iterator[Found]:
+        """The best fault, in each other module of its sub-layer where it fits too.
+
+        A factor on V has the same effect as one on the output's projection, yet a glance may rank them far apart.
+        """
+        fits = equally_best([one.fit for one in found], lambda fit: 1 / fit.fall)
+        best = min((one for one in found if one.fit in fits), key=lambda one: one.plainness, default=None)
+        if not (best and (module := best.fit.hypothesis.module)):
+            return
+        depth = self.clues.case.layout.stack.count(".") + 2
+        if module.count(".") <= depth:  # a whole sub-layer holds the modules that are its equals
+            return
+        known = [(fit.hypothesis.module, fit.found) for fit in fits]
+        for one in filter(None, (self._in_phase(one, best.candidate.phase) for one in candidates)):
+            same = _same_fault(one.proposal, best.fit)
+            if not (same and same.module) or (same.module, same.found) in known:
+                continue
+            if enclosing([module, same.module]).count(".") >= depth:
+                yield from (Found(one, fit) for fit in tried(self.clues, same))
 
     def _in_each_phase(self, candidates: list[Candidate]) -> list[Found]:
         found: list[Found] = []
@@ -182,6 +206,22 @@ class Screening:
         best = sorted(self._starts(own), key=lambda start: -self.screen.promise(own.change(start), True))
         kept = best[:1] if own.setting.own else [*dict.fromkeys([*best, *own.setting.starts])][:2]
         return replace(own, setting=replace(own.setting, starts=tuple(kept)))
+
+
+def _same_fault(proposal: Proposal, fit: Fit) -> Hypothesis | None:
+    """The hypothesis of `proposal` that does what `fit` does, in the same layers, but to a module of its own."""
+    if isinstance(proposal, Family):
+        factor = fit.found.values.get("factor")
+        same = proposal.member(factor) if factor and proposal.setting.own == 1 else None
+    else:
+        said, elsewhere = proposal.found, {"paths": None}
+        is_alike = (
+            isinstance(said, Statement)
+            and said.kind == fit.found.kind
+            and said.values | elsewhere == fit.found.values | elsewhere
+        )
+        same = proposal if is_alike else None
+    return same if same and same.layers == fit.hypothesis.layers else None
 
 
 def is_settled(fit: Fit) -> bool:

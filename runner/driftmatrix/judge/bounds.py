@@ -57,7 +57,7 @@ class _Pooled(NamedTuple):
     against: float = 3.0
     """Standard errors by which a hypothesis must make the error larger to be given up early."""
     ratio: float = 2.0
-    """The bound on the mean error of a batch of rollouts, in times the floor's. Healthy ones reached 1.27."""
+    """The bound on the mean error of a batch of rollouts, in times the floor's. Healthy ones reached 1.31."""
 
 
 POOLED = _Pooled()

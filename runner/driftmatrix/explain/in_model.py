@@ -11,11 +11,11 @@ from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.diagnosis import named
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.explain.glance import Glance
-from driftmatrix.explain.hypothesis import Fit, equally_best, resembles
+from driftmatrix.explain.hypothesis import Fit, resembles
 from driftmatrix.explain.in_one_layer import LayerScreen
 from driftmatrix.explain.phase import first_token
 from driftmatrix.explain.places import enclosing, is_inside, place_of, sublayers
-from driftmatrix.explain.screening import Found, Phase, Screening, is_settled
+from driftmatrix.explain.screening import Found, Phase, Screening, best_fitting, is_settled
 from driftmatrix.explain.suspects import Pointing, pointing_of, slopes_of
 from driftmatrix.explain.worst_output import (
     MANY,
@@ -192,9 +192,8 @@ class _Search:
 
 def _simplest(found: Sequence[Found]) -> list[Fit]:
     """The fits that the evidence cannot tell apart, the simplest first, without mere variants of a simpler one."""
-    equal = equally_best([one.fit for one in found], lambda fit: 1 / fit.fall)
     kept = sorted(
-        (one for one in found if any(one.fit is fit for fit in equal)),
+        best_fitting(found),
         key=lambda one: (one.plainness[:2], CATALOGUE.index(one.candidate.cause), one.plainness, -one.fit.fall),
     )
     plainest: dict[object, tuple[bool, ...]] = {}

@@ -99,15 +99,20 @@ def kinds_of_layer(case: Case) -> dict[str, list[int]]:
     return kinds if len(kinds) > 1 else {}
 
 
+def sublayer_of(path: str, layout: Layout) -> str:
+    """The child of a layer that holds this module. A layer, or a module outside the layers, stands for itself."""
+    return ".".join(path.split(".")[: layout.stack.count(".") + 3]) if is_inside(path, layout.stack) else path
+
+
 def sublayers(case: Case) -> dict[str, str]:
     """For each module, the sub-layer that it serves: a layer's attention or its MLP, with the norms around it.
 
     A module outside the layers, such as the head, is its own.
     """
     layout, root = case.layout, case.reference.floor_model().module
-    depth, scopes = layout.stack.count(".") + 3, modules_of(layout)
+    scopes = modules_of(layout)
     inner = (path for path in scopes if not is_inside(layout.stack, path) and path.rpartition(".")[0] != layout.stack)
-    owners = {path: ".".join(path.split(".")[:depth]) if is_inside(path, layout.stack) else path for path in inner}
+    owners = {path: sublayer_of(path, layout) for path in inner}
     first = {one.scope: one for one in reversed(layout.operations)}
 
     def is_own_norm(path: str) -> bool:

@@ -11,7 +11,7 @@ from driftmatrix.explain.causes import Cause, noting, tried
 from driftmatrix.explain.clues import Clues, Effort
 from driftmatrix.explain.evidence.output import Projection
 from driftmatrix.explain.hypothesis import Family, Fit, Hypothesis, Proposal, equally_best
-from driftmatrix.explain.places import enclosing, kinds_of_layer
+from driftmatrix.explain.places import is_inside, kinds_of_layer, sublayer_of
 from driftmatrix.judge.bounds import IMPROVEMENT, PROJECTION
 from driftmatrix.models.change import Change
 from driftmatrix.progress import counted
@@ -89,19 +89,16 @@ class Screening:
 
         A factor on V has the same effect as one on the output's projection, yet a glance may rank them far apart.
         """
-        fits = equally_best([one.fit for one in found], lambda fit: 1 / fit.fall)
-        best = min((one for one in found if one.fit in fits), key=lambda one: one.plainness, default=None)
+        equal = best_fitting(found)
+        best = min(equal, key=lambda one: one.plainness, default=None)
         if not (best and (module := best.fit.hypothesis.module)):
             return
-        depth = self.clues.case.layout.stack.count(".") + 2
-        if module.count(".") <= depth:  # a whole sub-layer holds the modules that are its equals
-            return
-        known = [(fit.hypothesis.module, fit.found) for fit in fits]
+        if (sublayer := sublayer_of(module, self.clues.case.layout)) == module:
+            return  # blaming a whole sub-layer is right, whichever of its modules has the fault
+        known = [(one.fit.hypothesis.module, one.fit.found) for one in equal]
         for one in filter(None, (self._in_phase(one, best.candidate.phase) for one in candidates)):
             same = _same_fault(one.proposal, best.fit)
-            if not (same and same.module) or (same.module, same.found) in known:
-                continue
-            if enclosing([module, same.module]).count(".") >= depth:
+            if same and same.module and is_inside(same.module, sublayer) and (same.module, same.found) not in known:
                 yield from (Found(one, fit) for fit in tried(self.clues, same))
 
     def _in_each_phase(self, candidates: list[Candidate]) -> list[Found]:
@@ -206,6 +203,12 @@ class Screening:
         best = sorted(self._starts(own), key=lambda start: -self.screen.promise(own.change(start), True))
         kept = best[:1] if own.setting.own else [*dict.fromkeys([*best, *own.setting.starts])][:2]
         return replace(own, setting=replace(own.setting, starts=tuple(kept)))
+
+
+def best_fitting(found: Sequence[Found]) -> list[Found]:
+    """Those that leave about the least of live's error."""
+    fits = equally_best([one.fit for one in found], lambda fit: 1 / fit.fall)
+    return [one for one in found if any(one.fit is fit for fit in fits)]
 
 
 def _same_fault(proposal: Proposal, fit: Fit) -> Hypothesis | None:
